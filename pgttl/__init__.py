@@ -1,0 +1,11 @@
+"""Row expiry and retention for stock PostgreSQL.
+
+The rules live in SQL. This package installs them, says "now", and delivers events.
+"""
+
+from pgttl._errors import Error
+from pgttl._events import Consumer, Event
+from pgttl._sources import Sources as _Sources
+
+__version__ = _Sources().release
+__all__ = ["Consumer", "Error", "Event", "__version__"]

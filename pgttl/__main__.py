@@ -1,0 +1,3 @@
+from pgttl.cli import main
+
+main()

@@ -1,0 +1,120 @@
+"""A consumer of a subscription's events."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import psycopg
+
+from pgttl._connection import Connection, connect, value
+from pgttl._errors import UnreachableError, describe
+from pgttl._waiting import Backoff, Stop, listen, now
+
+_logger = logging.getLogger("pgttl.consumer")
+
+
+@dataclass(frozen=True)
+class Event:
+    """One settled row. `key` is None where the policy audits counts."""
+
+    policy: str
+    key: dict[str, Any] | None
+    data: dict[str, Any] | None
+    action: str
+    reason: str
+
+
+class Consumer:
+    """Calls `handler` for each event: at least once, after commit, and outside any transaction.
+
+    An event whose handler raises is offered again after `retry_after`, or by default after the
+    policy's own doubling back-off, and holds up no other event. `lease` must cover the handling of
+    `max_rows` events.
+    """
+
+    def __init__(
+        self,
+        dsn: str,
+        subscription: str,
+        handler: Callable[[Event], object],
+        *,
+        max_rows: int = 10,
+        lease: timedelta = timedelta(seconds=30),
+        retry_after: timedelta | None = None,
+    ) -> None:
+        self._dsn = dsn
+        self._subscription = subscription
+        self._handler = handler
+        self._max_rows = max_rows
+        self._lease = lease
+        self._retry_after = retry_after
+        self._stop = Stop()
+
+    def drain(self) -> int:
+        """Handles the events that can be claimed now, and returns how many succeeded."""
+        with connect(self._dsn) as conn:
+            return self._drain(conn)
+
+    def run(self) -> None:
+        """Handles events until `stop`, sleeping in between, and reconnecting when it must."""
+        backoff = Backoff()
+        while not self._stop.is_set:
+            try:
+                with connect(self._dsn) as conn:
+                    backoff.reset()
+                    self._serve(conn)
+            except (psycopg.OperationalError, UnreachableError) as error:
+                _logger.warning("reconnecting: %s", describe(error))
+                backoff.wait(self._stop)
+
+    def stop(self) -> None:
+        """Ends `run` after the events in hand. Safe in a signal handler or another thread."""
+        self._stop.set()
+
+    def _serve(self, conn: Connection) -> None:
+        # A pooler has a backend's pid of its own making, and may pass on no notification.
+        pooled = value(conn, "SELECT pg_backend_pid()") != conn.info.backend_pid
+        if not pooled:
+            conn.execute("LISTEN pgttl_events")
+        while not self._stop.is_set:
+            self._drain(conn)
+            query = "SELECT pgttl._seconds_until(pgttl.next_event(%s))"
+            wait = value(conn, query, self._subscription)
+            # An event that is due and was not claimed is being claimed by another consumer.
+            wait = math.inf if wait is None else max(wait, 0.02)
+            wake_at = now() + (min(wait, 1) if pooled else wait)
+            while now() < wake_at and not self._stop.is_set:
+                if self._subscription in listen(conn, wake_at - now(), self._stop):
+                    break
+
+    def _drain(self, conn: Connection) -> int:
+        handled = 0
+        conn.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        while not self._stop.is_set:
+            lease_ends = now() + self._lease.total_seconds()
+            with conn.transaction():
+                rows = conn.execute(
+                    "SELECT * FROM pgttl.claim(%s, %s, %s)",
+                    [self._subscription, self._max_rows, self._lease],
+                ).fetchall()
+            if not rows:
+                break
+            for row in rows:
+                handled += self._handle(conn, row.pop("receipt"), Event(**row))
+                if now() >= lease_ends:
+                    break  # the rest may be another consumer's by now
+        return handled
+
+    def _handle(self, conn: Connection, receipt: object, event: Event) -> bool:
+        try:
+            self._handler(event)
+        except Exception as error:
+            _logger.exception("the handler failed on an event of policy %r", event.policy)
+            reason = f"{type(error).__name__}: {describe(error)}"
+            conn.execute("SELECT pgttl.nack(%s, %s, %s)", [receipt, self._retry_after, reason])
+            return False
+        conn.execute("SELECT pgttl.ack(%s)", [receipt])
+        return True

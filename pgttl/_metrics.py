@@ -1,0 +1,70 @@
+"""Prometheus metrics, kept from what the supervisor has already read: a scrape runs no query."""
+
+import math
+from collections import defaultdict
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from pgttl._connection import Row
+from pgttl._waiting import now
+
+_LABELS = ("database", "policy")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+        def gauge(name: str, text: str, labels: tuple[str, ...] = _LABELS) -> Gauge:
+            return Gauge(name, text, labels, registry=self.registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(name, text, _LABELS, registry=self.registry, buckets=_SECONDS)
+
+        self._expired = Counter(
+            "pgttl_rows_expired", "Rows that this process settled.", _LABELS, registry=self.registry
+        )
+        self._duration = histogram("pgttl_sweep_duration_seconds", "How long each pass took.")
+        self._lag = histogram("pgttl_lag_seconds", "How late each batch's oldest row was settled.")
+        self._pending = gauge("pgttl_pending_estimate", "Rows that are due and not yet settled.")
+        self._overdue = gauge("pgttl_overdue_seconds", "How long the oldest work has been due.")
+        self._failing = gauge("pgttl_failing_rows", "Due rows that cannot be settled.")
+        self._trouble = gauge("pgttl_policy_trouble", "1 if failing, broken or without its index.")
+        self._up = gauge("pgttl_up", "1 while connected.", ("database",))
+        self._leader = gauge("pgttl_leader", "1 while this process drives.", ("database",))
+        self._shown: dict[str, set[str]] = defaultdict(set)
+
+    def set_role(self, database: str, role: str) -> None:
+        drives = role in ("leading", "polling")
+        self._up.labels(database).set(role != "connecting")
+        self._leader.labels(database).set(drives)
+        if not drives:
+            for policy in list(self._shown[database]):
+                self._forget(database, policy)
+
+    def _forget(self, database: str, policy: str) -> None:
+        """A gauge that nobody updates would go on reporting its last value."""
+        if policy in self._shown[database]:
+            self._shown[database].remove(policy)
+            for gauge in (self._pending, self._overdue, self._failing, self._trouble):
+                gauge.remove(database, policy)
+
+    def observe(self, database: str, policy: str, step: Row) -> None:
+        if step.get("dropped"):
+            self._forget(database, policy)
+            return
+        self._expired.labels(database, policy).inc(step.get("settled", 0))
+        duration, lag = self._duration.labels(database, policy), self._lag.labels(database, policy)
+        if step.get("finished"):
+            duration.observe(step["finished"]["seconds"])
+        if step.get("lag") is not None:
+            lag.observe(step["lag"])
+        if status := step.get("status"):
+            self._shown[database].add(policy)
+            due_at = math.inf if status["due_in"] is None else now() + status["due_in"]
+            self._overdue.labels(database, policy).set_function(lambda: max(0, now() - due_at))
+            self._pending.labels(database, policy).set(status["due_estimate"] or 0)
+            self._failing.labels(database, policy).set(status["failing_rows"] or 0)
+            self._trouble.labels(database, policy).set(status["state"] not in ("ok", "paused"))

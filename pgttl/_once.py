@@ -1,0 +1,118 @@
+"""`pgttl run --once`: one pass over every policy, and a report."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import psycopg
+
+from pgttl._agenda import Entry
+from pgttl._connection import Row, label
+from pgttl._errors import Error, describe, printable
+from pgttl._link import Link
+from pgttl._service import run_threads, stop_on_signals
+from pgttl._waiting import Stop, now
+
+_POLICIES = """SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'name', name)), '[]')
+FROM pgttl._find_all(NULL, 'drive')"""
+_ESTIMATE = "SELECT due_estimate FROM pgttl._inspect(%s, true)"
+_TRIM = "SELECT count(*) FROM pgttl._roster WHERE pgttl._trim(id) = '-infinity'"
+# Both forms are made in SQL: Python holds neither infinity nor the year 20000.
+_REPORT = """SELECT jsonb_build_object(
+    'state', state, 'failing_rows', failing_rows, 'error', last_error,
+    'next_deadline', regexp_replace(to_jsonb(next_deadline AT TIME ZONE 'UTC') #>> '{}',
+                                    '([0-9])$', '\\1+00:00'),
+    'order', greatest(date_part('epoch', next_deadline), -1e18)) FROM pgttl._inspect(%s, false)"""
+
+Advance = Callable[[int], None]
+Track = Callable[[str, Callable[[], int | None]], Advance]
+
+
+@contextmanager
+def _progress() -> Iterator[Track]:
+    """A bar per policy with a backlog, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda _name, _total: lambda _rows: None
+        return
+    from pgttl._reports import progress_bars
+
+    with progress_bars() as bars:
+
+        def track(name: str, total: Callable[[], int | None]) -> Advance:
+            return partial(bars.advance, bars.add_task(printable(name), total=total()))
+
+        yield track
+
+
+class _Pass:
+    def __init__(self, dsn: str, origin: bool, stop: Stop, track: Track) -> None:
+        self._dsn, self._origin, self._stop, self._track = dsn, origin, stop, track
+        self.database = label(dsn)
+        self.link: Link | None = None
+        self.policies: dict[int, Row] = {}
+        self.error: str | None = "stopped before the pass had begun"
+
+    def run(self) -> None:
+        try:
+            self.link = link = Link(self._dsn)
+            link.adopt_time_limit()
+            link.check_schema()
+            if self._origin:
+                link.tag_origin(pooled=link.is_pooled(self._stop))
+            self._drain(link)
+            while not self._stop.is_set and link.ask(_TRIM):
+                pass
+            for policy_id, report in self.policies.items():
+                seen = link.ask(_REPORT, policy_id)
+                report |= seen | {"error": report["error"] or seen["error"]}
+            self.error = None
+        except (Error, psycopg.Error) as error:
+            self.error = describe(error)
+        finally:
+            if self.link:
+                self.link.close()
+                self.link = None
+
+    def _drain(self, link: Link) -> None:
+        entries = [Entry(row["id"], row["name"], timer=now()) for row in link.ask(_POLICIES)]
+        bars: dict[int, Advance] = {}
+        for entry in entries:
+            self.policies[entry.id] = {
+                "policy": entry.name, "database": self.database, "settled": 0, "error": None,
+            }  # fmt: skip
+        while entries and not self._stop.is_set:
+            entry = min(entries, key=lambda e: e.timer)
+            if entry.timer > now():
+                self._stop.wait(entry.timer - now())
+                continue
+            step = entry.step(link, self.database, "timer" if entry.memo else "run", False, False)
+            report = self.policies[entry.id]
+            report["settled"] += step.get("settled", 0)
+            report["error"] = step.get("error")
+            if entry.id in bars:
+                bars[entry.id](step.get("settled", 0))
+            if step.get("finished") or step.get("dropped"):
+                entries.remove(entry)
+            elif entry.id not in bars:
+                bars[entry.id] = self._track(entry.name, partial(link.ask, _ESTIMATE, entry.id))
+
+
+def run_once(dsns: list[str], *, origin: bool) -> Row:
+    stop = stop_on_signals()
+    with _progress() as track:
+        passes = [_Pass(dsn, origin, stop, track) for dsn in dsns]
+        run_threads([p.run for p in passes], lambda: [p.link for p in passes], stop)
+    policies = [report for p in passes for report in p.policies.values()]
+    waiting = [report for report in policies if report.get("next_deadline")]
+    first = min(waiting, key=lambda report: report["order"], default={})
+    errors = [
+        p.error if len(passes) == 1 else f"{p.database}: {p.error}" for p in passes if p.error
+    ]
+    troubled = any(r["error"] and r.get("state") != "paused" for r in policies)
+    return {
+        "success": not errors and not troubled,
+        "settled": sum(report["settled"] for report in policies),
+        "next_deadline": first.get("next_deadline"),
+        "policies": [{k: v for k, v in report.items() if k != "order"} for report in policies],
+    } | ({"error": "; ".join(errors)} if errors else {})

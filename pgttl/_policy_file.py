@@ -1,0 +1,112 @@
+"""Reading policies.toml. It checks the file's shape; what the values mean is checked in SQL."""
+
+import codecs
+import difflib
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pgttl._errors import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_BYTES = 1024 * 1024
+SETTINGS = (
+    "batch_size", "max_rows_per_pass", "min_interval", "notify_window", "poll_every",
+    "retry_after", "max_rows_per_second", "max_replica_lag", "run_window", "audit_keep",
+)  # fmt: skip
+_TEXT = (
+    "relation", "deadline", "after", "name", "only_when", "unless", "action", "changes",
+    "archive_to", "routine", "time_zone", "epoch_unit", "audit", "wake", "index",
+)  # fmt: skip
+_SWITCHES = ("paused", "replace")
+_KEYS = (*_TEXT, "capture", *_SWITCHES, *SETTINGS)
+_PERIODS_WITH_A_UNIT = ("after", "audit_keep")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    place: str  # where it stands in the file, for messages
+    arguments: dict[str, Any]
+    settings: dict[str, str]
+
+
+def read(path: Path) -> list[Declaration]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        return parse(raw)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def parse(raw: bytes) -> list[Declaration]:
+    try:
+        document = tomllib.loads(_decode(raw))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"not valid TOML: {error}") from None
+    for key in document:
+        if key != "policy":
+            raise UsageError(f"unknown key {key[:100]!r}. Every key belongs under a [[policy]]")
+    tables = document.get("policy")
+    if not tables or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
+        raise UsageError("no policy was found. Begin each with [[policy]], in double brackets")
+    return [_declaration(table, number) for number, table in enumerate(tables, 1)]
+
+
+def _decode(raw: bytes) -> str:
+    if len(raw) > MAX_BYTES:
+        raise UsageError("the file is larger than 1 MiB. Split it, and apply the parts in turn")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"line {line} is not UTF-8. Save the file as UTF-8") from None
+    return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+
+
+def _declaration(table: dict[str, Any], number: int) -> Declaration:
+    title = table.get("name", table.get("relation"))
+    place = f"policy {number}" + (f" ({title[:100]})" if isinstance(title, str) else "")
+    for key, item in table.items():
+        if problem := _problem(key, item):
+            raise UsageError(f"{place}: {problem}")
+    for key in ("relation", "deadline"):
+        if key not in table:
+            raise UsageError(f"{place}: the key {key!r} is missing")
+    arguments = {key: item for key, item in table.items() if key not in SETTINGS}
+    if "after" in arguments:
+        arguments["after"] = str(arguments["after"])
+    return Declaration(place, arguments, {k: str(v) for k, v in table.items() if k in SETTINGS})
+
+
+def _problem(key: str, item: object) -> str | None:
+    if key not in _KEYS:
+        close = difflib.get_close_matches("relation" if key == "table" else key.lower(), _KEYS, 1)
+        advice = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(_KEYS)}"
+        return f"unknown key {key[:100]!r}. {advice}"
+    if key in _SWITCHES:
+        return None if isinstance(item, bool) else f"{key!r} must be true or false, without quotes"
+    texts = item if key == "capture" and isinstance(item, list) else [item]
+    if any(isinstance(text, str) and "\0" in text for text in texts):
+        return f"{key!r} holds a NUL character"
+    if key == "capture":
+        is_list = isinstance(item, list) and all(isinstance(name, str) for name in item)
+        return None if is_list else "'capture' must be a list of column names, like [\"email\"]"
+    is_number = isinstance(item, int | float) and not isinstance(item, bool)
+    # PostgreSQL would read 90 as 90 seconds, and delete what was to be kept for 90 days.
+    if key in _PERIODS_WITH_A_UNIT and re.fullmatch(r"\s*[+-]?[\d.]+\s*", str(item)):
+        is_zero = not str(item).strip(" +-.0")
+        return None if is_zero else f'{key!r} needs a unit, like "{str(item).strip()} days"'
+    if isinstance(item, str) or (is_number and key in SETTINGS):
+        return None
+    return f"{key!r} must be text in quotes" + (", or a number" if key in SETTINGS else "")

@@ -1,0 +1,133 @@
+-- Declaring, dropping and configuring policies.
+
+-- No SET clause: it would hide the caller's search_path, which the policy keeps.
+CREATE OR REPLACE FUNCTION pgttl.create_policy(
+    relation regclass,
+    deadline text,
+    after interval DEFAULT NULL,
+    name text DEFAULT NULL,
+    only_when text DEFAULT NULL,
+    unless text DEFAULT NULL,
+    action text DEFAULT 'delete',
+    changes text DEFAULT NULL,
+    archive_to regclass DEFAULT NULL,
+    routine text DEFAULT NULL,
+    time_zone text DEFAULT NULL,
+    epoch_unit text DEFAULT NULL,
+    audit text DEFAULT 'keys',
+    capture text [] DEFAULT NULL,
+    wake text DEFAULT NULL,
+    index text DEFAULT 'auto',
+    paused boolean DEFAULT FALSE,
+    replace boolean DEFAULT FALSE
+)
+RETURNS text LANGUAGE sql SET intervalstyle = 'postgres' AS $$
+    SELECT pgttl._declare(relation, pg_catalog.jsonb_build_object(
+        'deadline', deadline, 'after', after, 'name', name, 'only_when', only_when, 'unless', unless,
+        'action', action, 'changes', changes, 'archive_to', pgttl._name(archive_to), 'routine', routine,
+        'time_zone', time_zone, 'epoch_unit', epoch_unit, 'audit', audit, 'capture', capture,
+        'wake', wake, 'index', index, 'paused', paused, 'replace', replace
+    ), pgttl._current_path(), false) ->> 'policy'
+$$;
+
+COMMENT ON FUNCTION pgttl.create_policy IS
+'Declares that rows are settled once deadline + after has passed. Returns the policy''s name.';
+
+CREATE OR REPLACE FUNCTION pgttl.drop_policy(policy text, missing_ok boolean DEFAULT FALSE)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), hashtext(policy));
+    IF missing_ok IS NOT TRUE OR (pgttl._stored(policy)).id IS NOT NULL THEN
+        PERFORM pgttl._drop(pgttl._find(policy, 'see'));
+    END IF;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.drop_policy IS
+'Drops a policy with the triggers and index that pgttl made for it. Its audit stays.';
+
+CREATE OR REPLACE FUNCTION pgttl.configure(policy text, setting text, value text)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    for_policy CONSTANT bigint := CASE WHEN policy IS NULL THEN 0 ELSE (pgttl._find(policy, 'own')).id END;
+    type_name text;
+BEGIN
+    PERFORM pgttl._refuse(policy IS NULL AND NOT pgttl._is_installer(), '42501',
+        format('role %I may not set the database''s defaults', current_user),
+        'Name a policy, or use the role that installed pgttl.');
+    value := pgttl._check_setting(setting, value);
+    SELECT k.type_name INTO type_name FROM pgttl._setting_types() AS k WHERE k.setting = configure.setting;
+    EXECUTE format('INSERT INTO pgttl._own_settings (policy_id, %1$I) VALUES ($1, CAST($2 AS %2$s))'
+                   ' ON CONFLICT (policy_id) DO UPDATE SET %1$I = excluded.%1$I', setting, type_name)
+    USING for_policy, value;
+    PERFORM pgttl._announce(for_policy);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl.configure(policy text, setting text, value double precision)
+RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT pgttl.configure(policy, setting, value::numeric::text)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl.configure(policy text, setting text, value interval)
+RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT pgttl.configure(policy, setting, value::text)
+$$;
+
+COMMENT ON FUNCTION pgttl.configure(text, text, text) IS
+'Sets the pace of a policy, or with a NULL policy the database''s default. A NULL value resets.';
+COMMENT ON FUNCTION pgttl.configure(text, text, double precision) IS
+'Takes the value as a number. For a period, that is seconds.';
+COMMENT ON FUNCTION pgttl.configure(text, text, interval) IS 'Takes the value as an interval.';
+
+CREATE OR REPLACE FUNCTION pgttl.pause(policy text DEFAULT NULL, duration interval DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    p pgttl._policies;
+BEGIN
+    PERFORM pgttl._refuse(duration <= '0', '22023', format('a pause cannot last %L', duration),
+                          'Pass a positive duration, or none to pause until pgttl.resume.');
+    FOR p IN SELECT * FROM pgttl._find_all(policy, 'own') LOOP
+        PERFORM pgttl._seize(p.id);
+        -- Pausing everything for a while must not end a pause that had no end.
+        UPDATE pgttl._own_policies AS x
+        SET paused_until = greatest(coalesce(pgttl.plus(clock_timestamp(), duration), 'infinity'),
+                                    CASE WHEN policy IS NULL THEN x.paused_until END)
+        WHERE x.id = p.id;
+        PERFORM pgttl._announce(p.id);
+    END LOOP;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.pause IS
+'Waits for the running batch, then stops a policy, or all of yours, for the duration or until resume.';
+
+CREATE OR REPLACE FUNCTION pgttl.resume(policy text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    p pgttl._policies;
+BEGIN
+    FOR p IN SELECT * FROM pgttl._find_all(policy, 'own') LOOP
+        UPDATE pgttl._own_policies AS x SET paused_until = NULL WHERE x.id = p.id;
+        PERFORM pgttl._announce(p.id);
+    END LOOP;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.resume IS 'Ends the pause of a policy, or of all of yours.';
+
+CREATE OR REPLACE FUNCTION pgttl.wake(policy text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    p pgttl._policies;
+BEGIN
+    FOR p IN SELECT * FROM pgttl._find_all(policy, 'drive') LOOP
+        IF pgttl._owns(p.home, pgttl._declarer(p.home, p.id)) THEN
+            PERFORM pgttl._call(p, 'retry', '{}', 'drive');
+        END IF;
+        PERFORM pgttl._announce(p.id);
+    END LOOP;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.wake IS 'Has the supervisor look again now, and ends the back-off of failing rows.';

@@ -1,0 +1,113 @@
+-- A home is a schema, owned by the installer, in which one role that declares policies may create.
+-- It holds each policy's runner, gate and anchors. With a schema per role, no owner can squat on
+-- or overload the name of another's runner.
+
+CREATE OR REPLACE VIEW pgttl._homes AS
+SELECT
+    n.nspname::text AS home,
+    -- The installer's own home is the one in which nobody else may create.
+    coalesce((
+        SELECT min(a.grantee) FROM aclexplode(n.nspacl) AS a
+        WHERE a.privilege_type = 'CREATE' AND a.grantee <> n.nspowner
+    ), n.nspowner)::regrole AS declarer
+FROM pg_catalog.pg_namespace AS n
+INNER JOIN pg_catalog.pg_namespace AS own ON n.nspowner = own.nspowner
+WHERE own.nspname = 'pgttl' AND n.nspname ~ '^pgttl_owner_[0-9]{1,9}$';
+
+CREATE OR REPLACE VIEW pgttl._level_holders AS
+SELECT
+    c.attname::text AS level_name,
+    a.grantee::regrole AS holder
+FROM pg_catalog.pg_attribute AS c
+CROSS JOIN LATERAL aclexplode(c.attacl) AS a
+WHERE c.attrelid = 'pgttl._levels'::regclass AND a.grantee <> 0;
+
+-- Gives the privileges that follow from the levels: the way to every runner, and to the gates.
+CREATE OR REPLACE FUNCTION pgttl._share_homes()
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    command text;
+BEGIN
+    FOR command IN
+        SELECT format('GRANT USAGE ON SCHEMA %I TO %s', h.home, l.holder)
+        FROM pgttl._homes AS h, pgttl._level_holders AS l
+        WHERE l.level_name <> 'owner' AND NOT has_schema_privilege(l.holder, h.home, 'USAGE')
+        UNION
+        SELECT format('GRANT EXECUTE ON FUNCTION %s TO %s', f.name, l.holder)
+        FROM pgttl._level_holders AS l
+        JOIN (VALUES ('driver', 'pgttl._set_gate'), ('driver', 'pgttl._set_promise'),
+                     ('owner', 'pgttl._make_home')) AS f (level_name, name) USING (level_name)
+        WHERE NOT has_function_privilege(l.holder, f.name::regproc::oid, 'EXECUTE')
+    LOOP
+        EXECUTE command;
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._make_home(who name)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    chosen text;
+BEGIN
+    FOR attempt IN 1..2 LOOP
+        SELECT min(h.home) INTO chosen FROM pgttl._homes AS h
+        WHERE h.declarer = quote_ident(who)::regrole;
+        IF chosen IS NOT NULL THEN
+            RETURN chosen;
+        END IF;
+        PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), 0);
+    END LOOP;
+    PERFORM pgttl._refuse(NOT pgttl._has_level('owner', who), '42501',
+        format('role %I may not declare policies', who), 'Grant it the level owner.');
+
+    SELECT 'pgttl_owner_' || coalesce(max(substr(taken.home, 13)::integer) + 1, 1) INTO chosen
+    FROM (SELECT n.nspname::text FROM pg_namespace AS n
+          WHERE n.nspname ~ '^pgttl_owner_[0-9]{1,9}$'
+          UNION SELECT p.home FROM pgttl._policies AS p) AS taken (home);
+    EXECUTE format('CREATE SCHEMA %I AUTHORIZATION %s', chosen,
+                   (SELECT n.nspowner::regrole FROM pg_namespace AS n WHERE n.nspname = 'pgttl'));
+    PERFORM pgttl._strip_grants('SCHEMA ' || chosen, n.nspacl, n.nspowner)
+    FROM pg_namespace AS n WHERE n.nspname = chosen;
+    EXECUTE format('GRANT USAGE, CREATE ON SCHEMA %I TO %I', chosen, who);
+    EXECUTE format('COMMENT ON SCHEMA %I IS %L', chosen,
+                   'Managed by pgttl: the objects behind one role''s policies.');
+    PERFORM pgttl._share_homes();
+    RETURN chosen;
+END
+$$;
+
+-- Takes back what ALTER DEFAULT PRIVILEGES gave to others on an object that pgttl has just made.
+CREATE OR REPLACE FUNCTION pgttl._strip_grants(object_sql text, acl aclitem[], owner_id oid)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    grantee text;
+BEGIN
+    FOR grantee IN
+        SELECT DISTINCT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
+        FROM aclexplode(acl) AS a WHERE a.grantee <> owner_id
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', object_sql, grantee);
+    END LOOP;
+END
+$$;
+
+-- Runs as the installer, who owns the home and so may drop whatever is in it. It acts only on a
+-- policy that is already marked as dropped, so anyone may call it.
+CREATE OR REPLACE FUNCTION pgttl._clear_home(policy_id bigint)
+RETURNS void LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+#variable_conflict use_variable
+DECLARE
+    home CONSTANT text := (SELECT p.home FROM pgttl._policies AS p
+                           WHERE p.id = policy_id AND p.dropped_at IS NOT NULL);
+BEGIN
+    IF home IS NULL THEN
+        RETURN;
+    END IF;
+    EXECUTE format('DROP SEQUENCE IF EXISTS %I.gate_%s CASCADE', home, policy_id);
+    EXECUTE format('DROP STATISTICS IF EXISTS %1$I.table_%2$s, %1$I.columns_%2$s', home, policy_id);
+    EXECUTE format('DROP FUNCTION IF EXISTS %I.run_%s(text, jsonb)', home, policy_id);
+    DELETE FROM pgttl._failures AS f WHERE f.policy_id = policy_id;
+    DELETE FROM pgttl._progress AS g WHERE g.policy_id = policy_id;
+END
+$$;

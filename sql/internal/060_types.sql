@@ -1,0 +1,66 @@
+-- Records passed between the internal routines. No table or view uses one, so an upgrade can make
+-- them anew; the routines that CASCADE takes along are all defined after this file.
+DROP TYPE IF EXISTS pgttl._target, pgttl._pass, pgttl._picked, pgttl._change CASCADE;
+
+-- A policy's table as it is now, read under a lock.
+CREATE TYPE pgttl._target AS (
+    relation regclass,
+    name text,
+    leaves oid [],          -- the tables of its tree that hold rows
+    has_children boolean,
+    direct boolean,         -- changing a leaf does just what changing it through the root does
+    has_triggers boolean,
+    distributed boolean,
+    key_columns text [],
+    key_types text [],
+    all_columns text [],    -- for archive
+    ignore_deadline boolean -- for expire_now
+);
+
+-- A pass in progress. The driver carries it from batch to batch, so it is only ever a hint.
+CREATE TYPE pgttl._pass AS (
+    revision integer,
+    began timestamptz,
+    size integer,
+    batches integer,
+    settled bigint,
+    failed bigint,
+    locked bigint,
+    lag double precision,   -- how late the last batch's oldest row was, in seconds
+    done boolean,
+    timed_out boolean,
+    conflicts integer,
+    -- Position in deadline order: from this deadline on, and at it only past this locator.
+    mark text,
+    locator text,
+    careful boolean,
+    last_lap boolean,
+    -- Stretches of heap still to sweep, and the position in the first.
+    route_leaves oid [],
+    route_starts bigint [],
+    route_ends bigint [],
+    route_tid tid,
+    swept oid []
+);
+
+-- Candidates for a batch. Only a careful pick has a mark and a locator for each row.
+CREATE TYPE pgttl._picked AS (
+    row_count integer,
+    leaves oid [],
+    tids tid [],
+    marks text [],
+    locators text [],
+    last_mark text,
+    oldest timestamptz
+);
+
+-- What an attempt did, or the error that undid it. keys and data are JSON values joined by commas.
+CREATE TYPE pgttl._change AS (
+    settled bigint,
+    keys text,
+    data text,
+    missed bigint,
+    error_code text,
+    error_message text,
+    error_hint text
+);

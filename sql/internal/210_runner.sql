@@ -1,0 +1,113 @@
+-- A policy's SQL runs as the role that declared it, whoever drives. That role owns a small
+-- SECURITY DEFINER function, the runner, which takes the name of an operation and never SQL.
+-- SET ROLE would not do: an expression can set it back.
+
+CREATE OR REPLACE FUNCTION pgttl._runner(home text, policy_id bigint)
+RETURNS pg_catalog.pg_proc LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT f FROM pg_catalog.pg_proc AS f
+            WHERE f.proname = ('run_' || policy_id)::name AND f.pronamespace = to_regnamespace(home)
+              AND f.proargtypes = '25 3802'::oidvector AND f.prosecdef);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._declarer(home text, policy_id bigint)
+RETURNS name LANGUAGE sql STABLE AS $$
+    SELECT pg_catalog.pg_get_userbyid((pgttl._runner(home, policy_id)).proowner)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._make_runner(p pgttl._policies)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format(
+        'CREATE OR REPLACE FUNCTION %I.run_%s(text, jsonb) RETURNS jsonb LANGUAGE sql SECURITY DEFINER'
+        ' SET search_path = %s SET row_security = off %s AS %L',
+        p.home, p.id, p.search_path, pgttl._pinned_settings(),
+        format('SELECT pgttl._serve(%s, $1, $2)', p.id));
+    -- USAGE on the home decides who gets this far, and _serve checks each operation.
+    EXECUTE format('GRANT EXECUTE ON FUNCTION %I.run_%s(text, jsonb) TO PUBLIC', p.home, p.id);
+END
+$$;
+
+-- The caller's side. "needs" is the right that the operation takes, if it does more than read.
+CREATE OR REPLACE FUNCTION pgttl._call(
+    p pgttl._policies, operation text, arguments jsonb DEFAULT '{}', needs text DEFAULT NULL
+)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    declarer CONSTANT name := pgttl._declarer(p.home, p.id);
+    result jsonb;
+BEGIN
+    IF declarer IS NULL THEN
+        PERFORM pgttl._broken(p, format('its runner %I.run_%s was dropped or altered', p.home, p.id));
+    ELSIF NOT pgttl._owns(p.home, declarer) THEN
+        PERFORM pgttl._broken(p, format('role %I does not have the level owner that declared it', declarer));
+    END IF;
+    -- A session that may drive needs no request, and so reaches the runner with nothing written.
+    IF needs <> 'drive' OR (needs = 'drive' AND NOT pgttl._may_drive(p.home, pgttl._session_role())) THEN
+        INSERT INTO pgttl._allowed_requests AS r (policy_id, operation) VALUES (p.id, needs)
+        RETURNING arguments || jsonb_build_object('slot', r.slot::text) INTO arguments;
+    END IF;
+    EXECUTE format('SELECT %I.run_%s($1, $2)', p.home, p.id) INTO result USING operation, arguments;
+    RETURN result;
+END
+$$;
+
+-- The runner's side.
+CREATE OR REPLACE FUNCTION pgttl._serve(policy_id bigint, operation text, arguments jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    -- A transaction that has written may have deferred triggers of its own waiting, and those must
+    -- not be run with this role's rights.
+    fresh CONSTANT boolean := pg_current_xact_id_if_assigned() IS NULL;
+    needs CONSTANT text := CASE WHEN operation IN ('turn', 'settle', 'retry') THEN 'drive'
+                                WHEN operation IN ('release', 'advise') THEN 'own'
+                                WHEN operation = 'expire' THEN 'expire' END;
+    p pgttl._policies;
+    pass pgttl._pass;
+BEGIN
+    IF operation = 'turn' THEN
+        pass := jsonb_populate_record(pass, coalesce(nullif(arguments -> 'pass', 'null'), '{}'));
+        IF NOT pgttl._hold(policy_id, false) THEN
+            RETURN pgttl._conflict(pass);
+        END IF;
+    ELSIF operation IN ('settle', 'expire') THEN
+        PERFORM pgttl._hold(policy_id, true);
+    END IF;
+    SELECT * INTO STRICT p FROM pgttl._own_policies AS x WHERE x.id = policy_id;
+    IF needs IS NOT NULL AND NOT (CASE
+            WHEN arguments ? 'slot' THEN pgttl._take_request((arguments ->> 'slot')::tid, p.id, needs)
+            ELSE needs = 'drive' AND pgttl._may_drive(p.home, pgttl._session_role()) END) THEN
+        PERFORM pgttl._refuse(true, '42501', format('no right was shown to %s this policy', needs),
+                              'Call the functions in the schema pgttl.');
+    ELSIF p.dropped_at IS NOT NULL AND operation NOT IN ('turn', 'settle') THEN
+        PERFORM pgttl._refuse(true, '42704', format('policy %L was dropped', p.name),
+                              'pgttl.policies lists the policies.');
+    END IF;
+
+    CASE operation
+        WHEN 'look' THEN
+            RETURN pgttl._look(p, arguments -> 'estimate' = 'true');
+        WHEN 'turn' THEN
+            PERFORM pgttl._check_isolation(p);
+            RETURN pgttl._take_turn(p, pass, CASE WHEN fresh THEN 'fire' ELSE 'leave' END);
+        WHEN 'settle' THEN
+            RETURN to_jsonb(pgttl._settle(p, CASE WHEN fresh THEN 'check' ELSE 'leave' END));
+        WHEN 'expire' THEN
+            RETURN to_jsonb(pgttl._expire(p, arguments -> 'key', arguments ->> 'reason'));
+        WHEN 'preview' THEN
+            RETURN pgttl._count_rows(p, pgttl._open(p, 'ACCESS SHARE'));
+        WHEN 'explain' THEN
+            RETURN pgttl._explain(p);
+        WHEN 'examine', 'advise' THEN
+            RETURN pgttl._examine(p, operation = 'advise');
+        WHEN 'index' THEN
+            RETURN to_jsonb(pgttl._index_statements(p, pgttl._open(p, 'ACCESS SHARE'), true));
+        WHEN 'retry' THEN
+            PERFORM pgttl._retry_now(p.id);
+        WHEN 'release' THEN
+            PERFORM pgttl._patiently('pgttl._release', p, pgttl._relation(p.home, p.id));
+    END CASE;
+    RETURN NULL;
+END
+$$;

@@ -1,0 +1,86 @@
+-- Views without the rows that are due.
+
+-- Marks a view as the live view of a table. The mark is in the view's own definition, so it
+-- follows renames and restores, and goes when the view does.
+CREATE OR REPLACE FUNCTION pgttl._live(relation regclass)
+RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN TRUE;
+
+CREATE OR REPLACE FUNCTION pgttl._live_views(relation regclass)
+RETURNS SETOF pg_catalog.pg_class LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT * FROM pg_class AS c
+    WHERE c.oid IN (SELECT r.ev_class FROM pg_depend AS d JOIN pg_rewrite AS r ON r.oid = d.objid
+                    WHERE d.classid = 'pg_rewrite'::regclass AND d.refclassid = 'pg_proc'::regclass
+                      AND d.refobjid = 'pgttl._live'::regproc)
+      AND (relation IS NULL
+           OR strpos(pg_get_viewdef(c.oid), format('pgttl._live(''%s''::regclass)',
+                                                   replace(relation::text, '''', ''''''))) > 0)
+$$;
+
+-- The condition on a table, under the alias _pgttl_row, that leaves out its due rows. It also sets
+-- search_path to where the guards' names are found, so callers have a SET clause to restore it.
+CREATE OR REPLACE FUNCTION pgttl._live_sql(relation regclass, now_sql text, skip_broken boolean)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    condition text := format('pgttl._live(%L)', pgttl._name(relation));
+    path text := 'pg_temp';
+    p pgttl._policies;
+    fault text;
+BEGIN
+    FOR p IN
+        SELECT * FROM pgttl._seen_policies AS x
+        WHERE x.dropped_at IS NULL AND x.action IN ('delete', 'archive')
+          AND pgttl._relation(x.home, x.id) = relation ORDER BY x.id
+    LOOP
+        fault := pgttl._column_fault(p, relation);
+        CONTINUE WHEN skip_broken AND fault IS NOT NULL;
+        PERFORM pgttl._broken(p, fault);
+        condition := format('%s AND CASE WHEN %s THEN %s ELSE true END', condition,
+            pgttl._lapsed_sql(p, now_sql),
+            CASE WHEN p.unless IS NULL THEN 'false' ELSE format(
+                '(SELECT NOT (%s) FROM (SELECT _pgttl_row.*) AS %I)', pgttl._free_sql(p), p.row_name) END);
+        IF p.unless IS NOT NULL THEN
+            path := regexp_replace(p.search_path, 'pg_temp$', '') || path;
+        END IF;
+    END LOOP;
+    PERFORM set_config('search_path', path, true);
+    RETURN condition;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._define_live_view(
+    relation regclass, view_name text, head text, options text [], skip_broken boolean
+)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('CREATE OR REPLACE VIEW %s %s AS %s WHERE %s', view_name,
+                   'WITH (' || array_to_string(options, ', ') || ')', head,
+                   pgttl._live_sql(relation, '(SELECT clock_timestamp())', skip_broken));
+END
+$$;
+
+-- Keeps each view's own column list, which has followed the table's renames.
+CREATE OR REPLACE FUNCTION pgttl._refresh_live_views(relation regclass)
+RETURNS void LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v pg_class;
+BEGIN
+    FOR v IN SELECT * FROM pgttl._live_views(relation) LOOP
+        IF pg_has_role(v.relowner, 'USAGE') THEN
+            PERFORM pgttl._define_live_view(relation, pgttl._name(v.oid),
+                substring(pg_get_viewdef(v.oid) FROM '^(.*?)\n  WHERE \(*pgttl\._live\('), v.reloptions, true);
+        ELSE
+            RAISE WARNING 'the live view % belongs to role %, and keeps its old rule',
+                pgttl._name(v.oid), v.relowner::regrole
+                USING HINT = 'Give it to the table''s owner, and call pgttl.create_live_view again.';
+        END IF;
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._shown_columns(relation regclass, hide text [])
+RETURNS text [] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT a.attname::text FROM pg_catalog.pg_attribute AS a
+                 WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped
+                   AND a.attname::text <> ALL (hide || '_expires_at'::text) ORDER BY a.attnum)
+$$;

@@ -1,0 +1,124 @@
+-- create_policy from end to end.
+
+-- The caller's search_path as schemas, with pg_temp last so that a driver's temporary tables hide
+-- nothing. pg_catalog is left out, which puts it first.
+CREATE OR REPLACE FUNCTION pgttl._current_path()
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT pg_catalog.concat(pgttl._list(ARRAY(
+        SELECT s::text FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS s
+        WHERE NOT pg_catalog.starts_with(s, 'pg_')), '%I, ', ''), 'pg_temp')
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._give_notices(p pgttl._policies, t pgttl._target)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    statements CONSTANT text := array_to_string(pgttl._index_statements(p, t, true), E';\n') || ';';
+    cascades CONSTANT text := array_to_string(pgttl._cascades(t.relation), ', ');
+BEGIN
+    IF pgttl._needs_index(p, t) THEN
+        RAISE NOTICE E'policy % waits in state needs_index. Run, outside a transaction:\n%',
+            quote_literal(p.name), statements
+            USING HINT = 'It starts within poll_every of the index being valid, or on pgttl.wake().';
+    ELSIF statements <> ';' AND p.index = 'auto' THEN
+        RAISE NOTICE E'policy % will read rows that are out of its scope. For an exact index, run:\n%',
+            quote_literal(p.name), statements;
+    END IF;
+    IF cascades <> '' AND p.action = 'delete' THEN
+        RAISE NOTICE 'deleting from % also deletes, unaudited, through ON DELETE CASCADE: %', t.name, cascades;
+    END IF;
+END
+$$;
+
+-- "given" holds the arguments by name; paused and replace are its two switches. With "rehearse"
+-- it changes nothing, and counts the rows that the definition makes due.
+CREATE OR REPLACE FUNCTION pgttl._declare(relation regclass, given jsonb, path text, rehearse boolean)
+RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    paused CONSTANT boolean := coalesce((given ->> 'paused')::boolean, false);
+    replacing CONSTANT boolean := coalesce((given ->> 'replace')::boolean, false);
+    p pgttl._policies;
+    old pgttl._policies;
+    t pgttl._target;
+    changed jsonb;
+    anchored boolean;
+    outcome text;
+BEGIN
+    PERFORM pgttl._require_level('owner', 'declare policies');
+    PERFORM pgttl._check_table(relation);
+    SELECT c.relname INTO p.row_name FROM pg_class AS c WHERE c.oid = relation;
+    p := jsonb_populate_record(p, given);
+    PERFORM pgttl._refuse(replacing AND p.name IS NULL AND p.only_when IS NOT NULL, '22023',
+        'replace with only_when needs a name, or it could replace the policy for the whole table',
+        format('Pass name => %L to replace that one, or another name to add a policy.', p.row_name));
+    p.name := coalesce(p.name, p.row_name);
+    p.after := coalesce(p.after, '0');
+    p.capture := coalesce(p.capture, '{}');
+    p.paused_until := CASE WHEN paused THEN timestamptz 'infinity' END;
+    p.search_path := path;
+    PERFORM pgttl._check_arguments(p);
+
+    PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), hashtext(p.name));
+    p.home := pgttl._make_home(current_user);
+    PERFORM set_config('search_path', path, true);
+    PERFORM pgttl._refuse(NOT pgttl._lock_table(relation, 'ACCESS SHARE'), '40001',
+                          'the table was renamed or dropped meanwhile', 'Try again.');
+    p.table_name := pgttl._name(relation);
+    p := pgttl._compile(p, relation);
+    t := pgttl._describe(p, relation);
+    IF p.action = 'drop_partition' THEN
+        PERFORM pgttl._check_partitioning(p, t);
+    ELSE
+        PERFORM pgttl._check_statements(p, t);
+    END IF;
+
+    old := pgttl._stored(p.name);
+    anchored := pgttl._is_anchored(old, relation);
+    IF old.id IS NOT NULL THEN
+        PERFORM pgttl._refuse(pgttl._relation(old.home, old.id) <> relation, '42710',
+            format('policy %L is on another table, %s', p.name, pgttl._name(pgttl._relation(old.home, old.id))),
+            'Pass another name, or drop that policy first.');
+        SELECT jsonb_object_agg(n.key, jsonb_build_array(o.value, n.value)) INTO changed
+        FROM jsonb_each(pgttl._definition(p)) AS n JOIN jsonb_each(pgttl._definition(old)) AS o USING (key)
+        WHERE n.value <> o.value;
+        PERFORM pgttl._refuse(changed IS NOT NULL AND NOT replacing, '42710',
+            format('policy %L exists, with another %s', p.name,
+                   (SELECT string_agg(k, ', ') FROM jsonb_object_keys(changed) AS k)),
+            'Pass replace => true to change it, or another name to add a policy.');
+    END IF;
+    outcome := CASE
+        WHEN old.id IS NULL THEN 'create'
+        WHEN changed IS NOT NULL THEN 'replace'
+        WHEN NOT anchored THEN 'repair'
+        WHEN pgttl._is_whole(old, t) AND pgttl._same_names(old, p) THEN 'unchanged'
+        ELSE 'repair' END;
+    IF changed IS NOT NULL OR NOT anchored THEN
+        -- A rule that was accepted with no "after" stays accepted when something else changes.
+        PERFORM pgttl._check_slips(p, t, paused OR given ->> 'after' IS NOT NULL
+            OR (anchored AND NOT changed ?| '{deadline,after,only_when,time_zone,epoch_unit}'));
+    END IF;
+
+    IF rehearse THEN
+        RETURN jsonb_build_object('policy', p.name, 'outcome', outcome, 'changed', changed,
+                                  'due', pgttl._count_rows(p, t) -> 'due');
+    ELSIF outcome <> 'unchanged' THEN
+        IF old.home <> p.home THEN
+            -- Another role's policy is succeeded, not edited, so that each keeps its own audit.
+            p.paused_until := greatest(p.paused_until, old.paused_until);
+            PERFORM pgttl._drop(old);
+        ELSE
+            p.id := old.id;
+        END IF;
+        PERFORM pgttl._patiently('pgttl._save', p, relation);
+        PERFORM pgttl._inherit_settings((pgttl._stored(p.name)).id) WHERE old.home <> p.home;
+    END IF;
+    PERFORM pgttl._give_notices(pgttl._stored(p.name), t);
+    RETURN jsonb_build_object('policy', p.name, 'outcome', outcome, 'changed', changed);
+END
+$$;
+
+-- Do the same words still mean the same? Text that is read at run time depends on these.
+CREATE OR REPLACE FUNCTION pgttl._same_names(old pgttl._policies, p pgttl._policies)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT num_nonnulls(p.unless, p.changes) = 0
+        OR (old.search_path, old.row_name, old.used_columns) = (p.search_path, p.row_name, p.used_columns)
+$$;
