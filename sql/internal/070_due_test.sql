@@ -76,12 +76,22 @@ RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce('(' || p.unless || E'\n) IS FALSE', 'true')
 $$;
 
+-- The planner tests dear conditions last. So a guard meets only the rows that were picked, and not
+-- one that it raises on, even when a small table is read whole.
+CREATE OR REPLACE FUNCTION pgttl._tested_last(condition boolean)
+RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 1000 AS $$
+BEGIN
+    RETURN condition;
+END
+$$;
+
 -- The whole due test, for rows that are found by other means. CASE hides it from the planner,
 -- which with stale statistics would walk the deadline index through the backlog in every batch.
 CREATE OR REPLACE FUNCTION pgttl._due_sql(p pgttl._policies, ignore_deadline boolean DEFAULT FALSE)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN format('CASE WHEN %s THEN %s ELSE false END',
+    RETURN format(CASE WHEN p.unless IS NULL THEN 'CASE WHEN %s THEN %s ELSE false END'
+                       ELSE 'pgttl._tested_last(CASE WHEN %s THEN %s ELSE false END)' END,
         CASE WHEN ignore_deadline THEN coalesce(p.scope_sql, 'true') ELSE pgttl._lapsed_sql(p) END,
         pgttl._free_sql(p));
 END

@@ -116,6 +116,19 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._check_readable(relation regclass)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(true, '55000',
+        format('%s has the foreign table %s as a child, whose rows cannot be locked and audited in'
+               ' one transaction', pgttl._name(relation), pgttl._name(f.ftrelid)),
+        'Declare a policy on each local child, and one in the database that holds the rest.')
+    FROM pgttl._tree(relation) AS x JOIN pg_catalog.pg_foreign_table AS f ON f.ftrelid = x.member;
+    SELECT pgttl._refuse(row_security_active(relation), '55000',
+        format('row security on %s may hide rows from role %I', pgttl._name(relation), current_user),
+        format('ALTER TABLE %s NO FORCE ROW LEVEL SECURITY, or declare the policy as an owner with'
+               ' BYPASSRLS.', pgttl._name(relation)));
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._describe(p pgttl._policies, relation regclass)
 RETURNS pgttl._target LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -130,7 +143,7 @@ BEGIN
         members := ARRAY(SELECT DISTINCT x.member FROM pgttl._tree(relation) AS x);
     END IF;
     SELECT array_agg(c.oid ORDER BY c.oid) FILTER (WHERE c.relkind = 'r') AS leaves,
-           min(c.oid) FILTER (WHERE c.relkind = 'f') AS foreign_member,
+           bool_or(c.relkind = 'f') AS foreign_child,
            bool_or(c.relkind = 'p') AS partitioned,
            bool_or(c.relhastriggers) AS triggers,
            bool_or(c.relhasrules) AS rules,
@@ -138,16 +151,8 @@ BEGIN
     INTO found_here
     FROM pg_catalog.pg_class AS c WHERE c.oid = ANY (members);
 
-    IF found_here.foreign_member IS NOT NULL THEN
-        PERFORM pgttl._refuse(true, '55000',
-            format('%s has the foreign table %s as a child, whose rows cannot be locked and audited'
-                   ' in one transaction', t.name, pgttl._name(found_here.foreign_member)),
-            'Declare a policy on each local child, and one in the database that holds the rest.');
-    ELSIF row_security_active(relation) THEN
-        PERFORM pgttl._refuse(true, '55000',
-            format('row security on %s may hide rows from role %I', t.name, current_user),
-            format('ALTER TABLE %s NO FORCE ROW LEVEL SECURITY, or declare the policy as an owner'
-                   ' with BYPASSRLS.', t.name));
+    IF found_here.foreign_child OR row_security_active(relation) THEN
+        PERFORM pgttl._check_readable(relation);
     ELSIF found_here.rules AND EXISTS (
         SELECT FROM pg_catalog.pg_rewrite AS r WHERE r.ev_class = relation
            AND r.ev_type::text = CASE p.action WHEN 'update' THEN '2' WHEN 'delete' THEN '4'

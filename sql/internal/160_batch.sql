@@ -116,7 +116,7 @@ DECLARE
     sifted record;
 BEGIN
     -- The route comes from the driver, and a child may have left the tree since it was made.
-    WHILE pass.route_leaves[1] <> ALL (t.leaves) LOOP
+    WHILE pass.route_leaves[1] IS NOT NULL AND pass.route_leaves[1] <> ALL (t.leaves) LOOP
         pass := pgttl._next_stretch(pass);
     END LOOP;
     IF p.index = 'none' AND pass.route_leaves[1] IS NULL THEN

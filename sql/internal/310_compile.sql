@@ -200,8 +200,11 @@ CREATE OR REPLACE FUNCTION pgttl._check_statements(p pgttl._policies, t pgttl._t
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgttl._explain_one(p.action, pgttl._change_sql(p, t, NULL), false, t.relation);
-EXCEPTION WHEN OTHERS THEN
-    PERFORM pgttl._refuse_expression('the policy''s statement', SQLSTATE, SQLERRM,
-        format('Role %I must be able to run it, with no row hidden by row security.', current_user));
+EXCEPTION
+    WHEN object_not_in_prerequisite_state THEN
+        RAISE WARNING 'the policy will fail until this is put right: %', SQLERRM;
+    WHEN OTHERS THEN
+        PERFORM pgttl._refuse_expression('the policy''s statement', SQLSTATE, SQLERRM,
+            format('Role %I must be able to run it, with no row hidden by row security.', current_user));
 END
 $$;

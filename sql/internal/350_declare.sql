@@ -45,6 +45,7 @@ DECLARE
 BEGIN
     PERFORM pgttl._require_level('owner', 'declare policies');
     PERFORM pgttl._check_table(relation);
+    PERFORM pgttl._check_readable(relation);
     SELECT c.relname INTO p.row_name FROM pg_class AS c WHERE c.oid = relation;
     p := jsonb_populate_record(p, given);
     PERFORM pgttl._refuse(replacing AND p.name IS NULL AND p.only_when IS NOT NULL, '22023',

@@ -1,0 +1,83 @@
+"""One server per test process, and a database per test, owned by a role that is no superuser."""
+
+import itertools
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+from pytest_postgresql.janitor import DatabaseJanitor
+
+from pgttl import _installer
+from pgttl._connection import connect
+from pgttl._server import Server
+from pgttl._sources import Sources
+from tests.support import Db
+
+FAST = {"fsync": "off", "autovacuum": "off", "wal_level": "logical", "timezone": "UTC"}
+_numbers = itertools.count()
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+for variable in [name for name in os.environ if name.startswith("PG") and "PGTTL" not in name]:
+    del os.environ[variable]  # no test may reach a developer's own database
+
+
+def install(dsn, sources=None):
+    with connect(dsn) as conn:
+        return _installer.install(conn, sources or Sources())
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server(FAST, tcp=True) as running:
+        install(running.new_database("installed"))
+        with connect(running.dsn()) as conn:
+            conn.execute("ALTER ROLE app CREATEDB")
+        yield running
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as opened:
+        yield opened
+
+
+@pytest.fixture
+def new_db(server, stack):
+    def make(template="installed"):
+        name = f"test_{next(_numbers)}"
+        place = {"host": server.host, "port": server.port, "dbname": name}
+        DatabaseJanitor(user="app", template_dbname=template, **place).init()
+        stack.callback(DatabaseJanitor(user="postgres", **place).drop)
+        return Db(server.dsn(name, "app"), server, stack)
+
+    return make
+
+
+@pytest.fixture
+def db(new_db):
+    return new_db()
+
+
+@pytest.fixture
+def bare(new_db):
+    """A database without pgttl."""
+    return new_db(None)
+
+
+@pytest.fixture
+def own_server(stack):
+    """Starts a server for this test alone, and returns its database with pgttl installed."""
+
+    def start(settings=None, installed=True, **options):
+        running = stack.enter_context(Server(FAST | (settings or {}), tcp=True, **options))
+        if "standby_of" not in options:
+            running.new_database("app")
+            if installed:
+                install(running.dsn("app", "app"))
+        return Db(running.dsn("app", "app"), running, stack)
+
+    return start

@@ -1,0 +1,212 @@
+"""Installing, upgrading and removing, plainly and as an extension."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psycopg
+import pytest
+
+import pgttl
+from pgttl import _installer
+from pgttl._errors import Error
+from pgttl._server import binaries
+from pgttl._sources import Sources
+from tests.conftest import install
+from tests.support import ROOT, cli, need, wait_for
+from tests.test_schema_changes import assert_works, populate, restore, stored
+
+WRITTEN = "SELECT xmin::text FROM pg_proc UNION ALL SELECT xmin::text FROM pg_class ORDER BY 1"
+
+
+def test_the_owner_installs_and_a_second_run_changes_nothing(bare):
+    assert not bare.one("SELECT rolsuper OR rolcreaterole FROM pg_roles WHERE rolname = user")
+    done = subprocess.run(
+        ["make", "-s", "install", f"DSN={bare.dsn}"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert bare.one("SELECT pgttl.version()") == pgttl.__version__
+    before = bare.column(WRITTEN)
+    assert "already installed" in install(bare.dsn)
+    assert bare.column(WRITTEN) == before
+
+
+def test_installs_may_race(bare):
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(install, [bare.dsn] * 4))
+    assert sum("already" in answer for answer in answers) == 3
+
+
+def test_only_the_owner_installs_and_never_over_other_objects(bare):
+    with pytest.raises(Error, match="may not install"):
+        install(bare.role("stranger").dsn)
+    bare("CREATE SCHEMA pgttl; CREATE TABLE pgttl.mine ()")
+    with pytest.raises(Error, match="holds other objects"):
+        install(bare.dsn)
+
+
+@pytest.fixture
+def next_release(tmp_path):
+    """Today's sources, with a migration, one more argument, and a routine fewer."""
+    root = shutil.copytree(ROOT / "sql", tmp_path / "sql")
+    with (root / "releases.txt").open("a") as file:
+        file.write("9.0.0\n")
+    (root / "migrations/9000_more.sql").write_text(
+        "CREATE TABLE pgttl._more (id serial PRIMARY KEY); ALTER TABLE pgttl._progress ADD more int;"
+    )
+    path = root / "api/010_policies.sql"
+    text = path.read_text().replace("resume(policy text DEFAULT NULL)", "resume(policy text DEFAULT NULL, more int DEFAULT 0)")
+    path.write_text(text.replace("FUNCTION pgttl.resume IS", "FUNCTION pgttl.resume(text, int) IS"))
+    (root / "internal/370_uninstall.sql").unlink()
+    return Sources(root)
+
+
+def test_an_upgraded_database_equals_a_fresh_one_and_keeps_its_data(db, bare, next_release):
+    populate(db)
+    before = stored(db)
+    assert "updated to 9.0.0" in install(db.dsn, next_release)
+    install(bare.dsn, next_release)
+    assert db.dump("-n", "pgttl") == bare.dump("-n", "pgttl")
+    assert stored(db) == before
+    db("SELECT pgttl.resume('t'); DELETE FROM child; SELECT pgttl.wake()")
+    assert db.run() == 1
+
+
+def test_a_failed_upgrade_changes_nothing(db, next_release):
+    next_release.migrations["9000_more"].write_text("CREATE TABLE pgttl._more (); SELECT 1 / 0;")
+    before = db.dump()
+    with pytest.raises(psycopg.errors.DivisionByZero):
+        install(db.dsn, next_release)
+    assert db.dump() == before
+
+
+def test_a_schema_that_is_too_new_is_refused(db, next_release):
+    running = db.supervise()
+    install(db.dsn, next_release)
+    wait_for(lambda: "newer than this program" in str(running.log("reconnecting")))
+    for command in ("run", "install", "status"):
+        done = cli(command, "--dsn", db.dsn)
+        assert (done.returncode, "newer than this program" in done.stderr) == (1, True)
+
+
+def test_uninstall_asks_for_force_and_leaves_the_rows(db):
+    owner = db.role("owner", "owner")
+    owner.table(due=2)
+    owner("SELECT pgttl.add_ttl_column('t', '1 day'), pgttl.create_live_view('t', 'live')")
+    done = cli("uninstall", "--dsn", db.dsn)
+    assert (done.returncode, "--force" in done.stderr, db.count("pgttl.policies")) == (1, True, 1)
+    assert cli("uninstall", "--force", "--dsn", db.dsn).returncode == 0
+    owner("INSERT INTO t VALUES (3)")
+    assert owner.ids() == [1, 2, 3]
+    assert db.count("pg_namespace WHERE nspname LIKE 'pgttl%'") == 0
+    assert db.column("SELECT indexname FROM pg_indexes WHERE tablename = 't'") == ["t_pkey"]
+    assert cli("uninstall", "--dsn", db.dsn).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "mine",
+    [
+        "ALTER TABLE t ADD mine timestamptz GENERATED ALWAYS AS (pgttl.plus(expires_at, '1 d')) STORED",
+        "CREATE INDEX mine ON t (pgttl.plus(expires_at, '1 day'))",
+        "CREATE VIEW mine AS SELECT * FROM pgttl.audit",
+        "CREATE VIEW mine AS SELECT * FROM live",
+        "CREATE TABLE mine (entry pgttl.audit)",
+        "CREATE TABLE pgttl.mine ()",
+        "CREATE TABLE pgttl_owner_1.mine ()",
+    ],
+)
+def test_uninstall_takes_nothing_of_the_users(db, mine):
+    db.table()
+    db.declare()
+    db(f"SELECT pgttl.create_live_view('t', 'live'); {mine}")
+    before = db.dump()
+    done = cli("uninstall", "--force", "--dsn", db.dsn)
+    assert (done.returncode, db.dump()) == (1, before)
+    assert "mine" in done.stderr or "other objects depend" in done.stderr
+
+
+@pytest.fixture
+def extension_db(own_server, stack):
+    """A server of its own, whose extension folder the test may write to."""
+    source = binaries()
+    share = subprocess.check_output([source / "pg_config", "--sharedir"], text=True).strip()
+    library = subprocess.check_output([source / "pg_config", "--pkglibdir"], text=True).strip()
+    root = stack.enter_context(tempfile.TemporaryDirectory())
+    os.chmod(root, 0o755)
+    for folder in (str(source), share, library):
+        shutil.copytree(folder, root + folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("bitcode"), ignore_dangling_symlinks=True)
+    db = own_server(installed=False, bindir=Path(root + str(source)))
+    assert cli("install-extension", "--pg-config", db.server.bindir / "pg_config").returncode == 0
+    return db
+
+
+@pytest.mark.slow
+def test_the_extension_keeps_its_data_in_dumps_and_through_an_update(extension_db, next_release):
+    db = extension_db
+    db("CREATE EXTENSION pgttl")
+    populate(db)
+    monitor = db.role("monitor", "monitor")
+    for form in ("plain", "custom"):
+        db.server.new_database(form)
+        copy = db.session(dbname=form)
+        restore(db, copy, form)
+        assert stored(copy) == stored(db)
+        assert copy.session(monitor.user).count("pgttl.status") == 3
+        assert_works(copy)
+    assert cli("uninstall", "--force", "--dsn", copy.dsn).returncode == 0
+    assert copy.count("pg_extension WHERE extname = 'pgttl'") == 0
+
+    before = stored(db)
+    _installer.write_extension(next_release, None, str(db.server.bindir / "pg_config"))
+    with pytest.raises(Error, match="ALTER EXTENSION pgttl UPDATE"):
+        install(db.dsn, next_release)
+    db("ALTER EXTENSION pgttl UPDATE")
+    db.server.new_database("fresh")
+    fresh = db.session(dbname="fresh")
+    fresh("CREATE EXTENSION pgttl")
+    members = """SELECT pg_describe_object(classid, objid, 0) || coalesce(
+            CASE classid WHEN 'pg_proc'::regclass THEN pg_get_functiondef(objid) END, '')
+        FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pgttl')
+        UNION ALL SELECT unnest(extconfig)::regclass::text FROM pg_extension ORDER BY 1"""
+    assert db.column(members) == fresh.column(members)
+    assert (stored(db), db.one("SELECT pgttl.version()")) == (before, "9.0.0")
+
+
+@pytest.mark.slow
+def test_a_wheel_installs_from_outside_the_checkout(bare, tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    where = subprocess.check_output([sys.executable, "-c", "import pgttl; print(pgttl)"], cwd=tmp_path / "site")
+    assert str(tmp_path).encode() in where
+    assert cli("install", "--dsn", bare.dsn, cwd=tmp_path / "site").returncode == 0
+    bare.table(due=1)
+    bare.declare()
+    assert bare.run() == 1
+
+
+@pytest.mark.slow
+def test_policies_survive_pg_upgrade(own_server, stack):
+    newer = os.environ.get("PGTTL_UPGRADE_BINDIR")
+    need(newer, "a newer PostgreSQL, named by PGTTL_UPGRADE_BINDIR,")
+    old = own_server()
+    populate(old)
+    before = stored(old)
+    new = own_server(installed=False, bindir=Path(newer))
+    for server in (old.server, new.server):
+        server.stop()
+    shutil.rmtree(new.server.data)
+    new.server.create()
+    if new.version >= 18 > old.version:
+        new.server.tool("pg_checksums", "--disable", "-D", new.server.data)
+    places = ["-b", old.server.bindir, "-d", old.server.data, "-D", new.server.data]
+    new.server.tool("pg_upgrade", *places, "-U", "postgres", "--no-sync")
+    new.server.start()
+    new = new.session()
+    assert stored(new) == before
+    assert_works(new)
