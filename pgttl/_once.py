@@ -26,21 +26,22 @@ _REPORT = """SELECT jsonb_build_object(
     'order', greatest(date_part('epoch', next_deadline), -1e18)) FROM pgttl._inspect(%s, false)"""
 
 Advance = Callable[[int], None]
-Track = Callable[[str, Callable[[], int | None]], Advance]
+Track = Callable[[str, int, Callable[[], int | None]], Advance]
 
 
 @contextmanager
 def _progress() -> Iterator[Track]:
     """A bar per policy with a backlog, on a terminal only."""
     if not sys.stderr.isatty():
-        yield lambda _name, _total: lambda _rows: None
+        yield lambda _name, _settled, _left: lambda _rows: None
         return
     from pgttl._reports import progress_bars
 
     with progress_bars() as bars:
 
-        def track(name: str, total: Callable[[], int | None]) -> Advance:
-            return partial(bars.advance, bars.add_task(printable(name), total=total()))
+        def track(name: str, settled: int, left: Callable[[], int | None]) -> Advance:
+            bar = bars.add_task(printable(name), completed=settled, total=settled + (left() or 0))
+            return partial(bars.advance, bar)
 
         yield track
 
@@ -95,7 +96,8 @@ class _Pass:
             if step.get("finished") or step.get("dropped"):
                 entries.remove(entry)
             elif entry.id not in bars:
-                bars[entry.id] = self._track(entry.name, partial(link.ask, _ESTIMATE, entry.id))
+                left = partial(link.ask, _ESTIMATE, entry.id)
+                bars[entry.id] = self._track(entry.name, report["settled"], left)
 
 
 def run_once(dsns: list[str], *, origin: bool) -> Row:

@@ -99,6 +99,7 @@ class Server:
     def tool(self, name: str, *arguments: object) -> str:
         """Runs one of the server's programs as the server's own user."""
         clean = {key: text for key, text in os.environ.items() if not key.startswith("PG")}
+        clean["HOME"] = str(self.folder)
         command = [str(self.bindir / name), *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, env=clean, **self.as_owner)
         if done.returncode:

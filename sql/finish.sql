@@ -59,11 +59,14 @@ BEGIN
              WHERE a.attrelid = 'pgttl._own_policies'::regclass AND a.attname NOT IN ('id', 'home', 'dropped_at'));
 
     -- An extension's tables are dumped only if marked, and marking fails in a plain install.
-    PERFORM pg_extension_config_dump(c.oid, '')
-    FROM pg_class AS c, pg_extension AS e
-    WHERE e.extname = 'pgttl' AND c.relnamespace = 'pgttl'::regnamespace AND c.relkind IN ('r', 'S')
-      AND starts_with(c.relname, '_')
-      AND c.relname NOT IN ('_migrations', '_installed', '_levels', '_drivers', '_requests', '_promise');
+    FOR x IN
+        SELECT c.oid FROM pg_class AS c, pg_extension AS e
+        WHERE e.extname = 'pgttl' AND c.relnamespace = 'pgttl'::regnamespace AND c.relkind IN ('r', 'S')
+          AND starts_with(c.relname, '_')
+          AND c.relname NOT IN ('_migrations', '_installed', '_levels', '_drivers', '_requests', '_promise')
+    LOOP
+        PERFORM pg_extension_config_dump(x.oid, '');
+    END LOOP;
 END
 $$;
 
@@ -88,6 +91,7 @@ GRANT SELECT, INSERT (name, home, policy, emit_deletes), UPDATE (emit_deletes), 
 ON pgttl._own_subscriptions TO public;
 GRANT SELECT, UPDATE (receipt, attempts, available_at, last_error), DELETE
 ON pgttl._claimable_events TO public;
-GRANT SELECT, INSERT (policy_id, operation) ON pgttl._allowed_requests TO public;
+GRANT SELECT, INSERT (subject_id, operation) ON pgttl._allowed_requests TO public;
 
 SELECT pgttl._share_homes();
+SELECT pgttl._send_functions();

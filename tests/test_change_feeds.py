@@ -25,6 +25,10 @@ def slot(db, plugin):
     admin = db.superuser()
     library = Path(admin.one("SELECT setting FROM pg_config WHERE name = 'PKGLIBDIR'"))
     need(any(library.glob(f"{plugin}.*")), plugin)
+    if admin.count("pg_settings WHERE name = 'output_plugin_libraries'"):
+        admin(f"ALTER SYSTEM SET output_plugin_libraries = {plugin}")
+        admin("SELECT pg_reload_conf()")
+        wait_for(lambda: admin.one("SHOW output_plugin_libraries") == plugin)
     admin("SELECT pg_create_logical_replication_slot('feed', %s, true)", plugin)
     return lambda *options: admin.column(
         "SELECT data FROM pg_logical_slot_peek_changes('feed', NULL, NULL, VARIADIC %s)", list(options)

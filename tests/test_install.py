@@ -191,10 +191,10 @@ def test_a_wheel_installs_from_outside_the_checkout(bare, tmp_path):
 
 
 @pytest.mark.slow
-def test_policies_survive_pg_upgrade(own_server, stack):
-    newer = os.environ.get("PGTTL_UPGRADE_BINDIR")
-    need(newer, "a newer PostgreSQL, named by PGTTL_UPGRADE_BINDIR,")
-    old = own_server()
+def test_policies_survive_pg_upgrade(own_server):
+    older, newer = os.environ.get("PGTTL_UPGRADE_FROM"), os.environ.get("PGTTL_UPGRADE_TO")
+    need(older and newer, "a pair of servers, named by PGTTL_UPGRADE_FROM and PGTTL_UPGRADE_TO,")
+    old = own_server(bindir=Path(older))
     populate(old)
     before = stored(old)
     new = own_server(installed=False, bindir=Path(newer))

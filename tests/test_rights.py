@@ -82,7 +82,8 @@ def test_private_objects_give_another_owner_nothing(db, alice):
         "SELECT pgttl_owner_1.run_1('turn', '{}')",
         """SELECT pgttl_owner_1.run_1('expire', '{"key": {"id": 3}, "reason": "x", "slot": "(0,1)"}')""",
         "SELECT pgttl_owner_1.run_1('release', '{}')",
-        "INSERT INTO pgttl._allowed_requests (policy_id, operation) VALUES (1, 'expire')",
+        "INSERT INTO pgttl._allowed_requests (subject_id, operation) VALUES (1, 'expire')",
+        "INSERT INTO pgttl._allowed_requests (subject_id, operation) VALUES (1, 'claim')",
         "INSERT INTO pgttl._own_settings (policy_id) VALUES (1)",
         "UPDATE pgttl._own_progress SET policy_id = 99",
         "UPDATE pgttl._own_policies SET home = 'pgttl_owner_1'",
@@ -237,7 +238,7 @@ def test_every_security_definer_routine_is_listed_and_pins_its_path(db, alice):
     query = """SELECT proname, (SELECT c FROM unnest(proconfig) c WHERE c LIKE 'search_path=%')
         FROM pg_proc WHERE prosecdef AND pronamespace::regnamespace::text LIKE 'pgttl%'"""
     definers = """_clear_home _driver _inherit_settings _make_gate _make_home _notify _on_batch
-        _set_gate _set_promise _take_request _trim"""
+        _set_gate _set_promise _take_request _trim _lock_events _first_available _send_functions"""
     expected = dict.fromkeys(definers.split(), "search_path=pg_catalog, pg_temp")
     assert dict(db.rows(query)) == expected | {"run_1": "search_path=public, pg_temp"}
 

@@ -57,6 +57,26 @@ $$;
 
 COMMENT ON FUNCTION pgttl.unsubscribe IS 'Drops a subscription with its unacknowledged events.';
 
+-- Through a security barrier, LIMIT would come only after every event had been sorted and locked.
+CREATE OR REPLACE FUNCTION pgttl._lock_events(
+    slot tid, for_subscription bigint, moment timestamptz, most integer
+)
+RETURNS bigint [] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT pgttl._take_request(slot, for_subscription, 'claim') THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT e.id FROM pgttl._events AS e
+                 WHERE e.subscription_id = for_subscription AND e.available_at <= moment
+                 ORDER BY e.available_at LIMIT most FOR UPDATE SKIP LOCKED);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._first_available(for_subscription bigint)
+RETURNS timestamptz LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT min(e.available_at) FROM pgttl._events AS e WHERE e.subscription_id = for_subscription
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl.claim(
     subscription text, max_rows integer DEFAULT 100, lease interval DEFAULT '30 s'
 )
@@ -65,13 +85,14 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     found_id CONSTANT bigint := pgttl._subscription_id(subscription);
     moment CONSTANT timestamptz := clock_timestamp();
+    slot tid;
     ids bigint[];
 BEGIN
     PERFORM pgttl._refuse((max_rows > 0 AND lease > '0') IS NOT TRUE, '22023',
         'max_rows and lease must be positive', 'Leave them out to take 100 events for 30 s.');
-    ids := ARRAY(SELECT e.id FROM pgttl._claimable_events AS e
-                 WHERE e.subscription_id = found_id AND e.available_at <= moment
-                 ORDER BY e.available_at LIMIT max_rows FOR UPDATE SKIP LOCKED);
+    INSERT INTO pgttl._allowed_requests AS r (subject_id, operation) VALUES (found_id, 'claim')
+    RETURNING r.slot INTO slot;
+    ids := pgttl._lock_events(slot, found_id, moment, max_rows);
     RETURN QUERY
     UPDATE pgttl._claimable_events AS e
     SET receipt = gen_random_uuid(), attempts = e.attempts + 1, available_at = pgttl.plus(moment, lease)
@@ -114,13 +135,8 @@ COMMENT ON FUNCTION pgttl.nack IS
 'Gives a claimed event back, for retry_after or else a doubling wait. False if the receipt is stale.';
 
 CREATE OR REPLACE FUNCTION pgttl.next_event(subscription text)
-RETURNS timestamptz LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    found_id CONSTANT bigint := pgttl._subscription_id(subscription);
-BEGIN
-    RETURN (SELECT e.available_at FROM pgttl._claimable_events AS e
-            WHERE e.subscription_id = found_id ORDER BY e.available_at LIMIT 1);
-END
+RETURNS timestamptz LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT pgttl._first_available(pgttl._subscription_id(subscription))
 $$;
 
 COMMENT ON FUNCTION pgttl.next_event IS 'When claim will next return something; NULL if no event is queued.';

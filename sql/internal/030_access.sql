@@ -148,17 +148,21 @@ END
 $$;
 
 CREATE OR REPLACE VIEW pgttl._allowed_requests WITH (security_barrier) AS
-SELECT ctid AS slot, policy_id, operation FROM pgttl._requests
-WHERE pgttl._may_request(policy_id, operation)
+SELECT r.ctid AS slot, r.subject_id, r.operation FROM pgttl._requests AS r
+WHERE CASE
+    WHEN r.operation = 'claim'
+        THEN EXISTS (SELECT FROM pgttl._claimable_subscriptions AS s WHERE s.id = r.subject_id)
+    ELSE pgttl._may_request(r.subject_id, r.operation)
+END
 WITH CHECK OPTION;
 
 -- Found by ctid: reading an index would give SERIALIZABLE callers conflicts with each other.
-CREATE OR REPLACE FUNCTION pgttl._take_request(slot tid, for_policy bigint, for_operation text)
+CREATE OR REPLACE FUNCTION pgttl._take_request(slot tid, subject bigint, for_operation text)
 RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 BEGIN
     DELETE FROM pgttl._requests AS r
-    WHERE r.ctid = slot AND r.policy_id = for_policy AND r.operation = for_operation
+    WHERE r.ctid = slot AND r.subject_id = subject AND r.operation = for_operation
       AND r.xact = pg_current_xact_id_if_assigned();
     RETURN FOUND;
 END

@@ -3,15 +3,15 @@
 CREATE OR REPLACE FUNCTION pgttl._size(tables oid [])
 RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN (SELECT coalesce(sum(CASE WHEN pgttl._is_distributed(t) THEN pgttl._distributed_size(t)
-                                     ELSE pg_relation_size(t) END), 0) FROM unnest(tables) AS t);
+    RETURN (SELECT coalesce(sum(pg_relation_size(t)), 0) FROM unnest(tables) AS t);
 END
 $$;
 
--- Small enough to index while writes wait, or to read whole.
-CREATE OR REPLACE FUNCTION pgttl._is_small(tables oid [])
+-- Are these tables of the tree small enough to index while writes wait, or to read whole?
+CREATE OR REPLACE FUNCTION pgttl._is_small(t pgttl._target, tables oid [])
 RETURNS boolean LANGUAGE sql AS $$
-    SELECT pgttl._size(tables) <= 8 * 1024 * 1024
+    SELECT CASE WHEN t.distributed THEN pgttl._has_few_rows(t.relation)
+                ELSE pgttl._size(tables) <= 8 * 1024 * 1024 END
 $$;
 
 -- A random tag in the name marks an index as pgttl's. A partition's index counts with its root's.
@@ -99,7 +99,7 @@ DECLARE
     lacking CONSTANT oid[] := pgttl._unindexed(p, t, false);
 BEGIN
     RETURN lacking <> '{}' AND t.leaves <> '{}'
-       AND (t.distributed OR lacking @> t.leaves OR NOT pgttl._is_small(lacking));
+       AND (t.distributed OR lacking @> t.leaves OR NOT pgttl._is_small(t, lacking));
 END
 $$;
 

@@ -20,6 +20,7 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     number bigint;
 BEGIN
+    PERFORM set_config('pgttl.recording', 'on', true);
     INSERT INTO pgttl._own_batches AS b
         (policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, data)
     VALUES (p.id, moment, clock_timestamp() - began, change.settled, p.action, why,
@@ -65,8 +66,9 @@ BEGIN
 END
 $$;
 
+-- The condition keeps a restore, which copies old batches in, from sending their events again.
 CREATE OR REPLACE TRIGGER on_batch AFTER INSERT ON pgttl._batches
-FOR EACH ROW EXECUTE FUNCTION pgttl._on_batch();
+FOR EACH ROW WHEN (current_setting('pgttl.recording', TRUE) = 'on') EXECUTE FUNCTION pgttl._on_batch();
 
 -- Deletes some of the audit that is past audit_keep, and returns when to come again; NULL if
 -- there is none left. It takes only what the settings give up, so anyone may call it.

@@ -114,6 +114,9 @@ BEGIN
         pass := step.pass;
         g := step.g;
     END IF;
+    IF t.distributed THEN
+        PERFORM pgttl._share_lock_timeout(current_setting('lock_timeout'));
+    END IF;
     pass.timed_out := false;
     pass.conflicts := 0;
     pass.lag := NULL;
@@ -242,6 +245,9 @@ BEGIN
         pass := pgttl._work(p, t, pass, true, deferred, fixed_now);
         EXIT WHEN pass.settled > 0 OR pass.done OR pass.timed_out;
     END LOOP;
+    IF t.distributed THEN
+        PERFORM pgttl._share_lock_timeout(current_setting('lock_timeout'));  -- the caller's again
+    END IF;
     IF pass.timed_out THEN
         RAISE WARNING USING ERRCODE = '01000', HINT = 'The next batch will be smaller.',
             MESSAGE = format('a batch of policy %L overran statement_timeout', p.name);

@@ -18,6 +18,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION pgttl._make_runner(p pgttl._policies)
 RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    propagation CONSTANT text := pgttl._set_citus('enable_ddl_propagation', 'off');
 BEGIN
     EXECUTE format(
         'CREATE OR REPLACE FUNCTION %I.run_%s(text, jsonb) RETURNS jsonb LANGUAGE sql SECURITY DEFINER'
@@ -26,6 +28,7 @@ BEGIN
         format('SELECT pgttl._serve(%s, $1, $2)', p.id));
     -- USAGE on the home decides who gets this far, and _serve checks each operation.
     EXECUTE format('GRANT EXECUTE ON FUNCTION %I.run_%s(text, jsonb) TO PUBLIC', p.home, p.id);
+    PERFORM pgttl._set_citus('enable_ddl_propagation', propagation);
 END
 $$;
 
@@ -45,7 +48,7 @@ BEGIN
     END IF;
     -- A session that may drive needs no request, and so reaches the runner with nothing written.
     IF needs <> 'drive' OR (needs = 'drive' AND NOT pgttl._may_drive(p.home, pgttl._session_role())) THEN
-        INSERT INTO pgttl._allowed_requests AS r (policy_id, operation) VALUES (p.id, needs)
+        INSERT INTO pgttl._allowed_requests AS r (subject_id, operation) VALUES (p.id, needs)
         RETURNING arguments || jsonb_build_object('slot', r.slot::text) INTO arguments;
     END IF;
     EXECUTE format('SELECT %I.run_%s($1, $2)', p.home, p.id) INTO result USING operation, arguments;

@@ -73,6 +73,7 @@ DECLARE
     used text[];
     rendered text[];
 BEGIN
+    PERFORM pgttl._set_citus('enable_ddl_propagation', 'off');
     EXECUTE format('CREATE TABLE %s (LIKE %s)', scratch, pgttl._name(relation));
     EXECUTE format('CREATE INDEX ON %s (%s)', scratch, p.deadline_sql);
     label := 'only_when';
@@ -119,6 +120,7 @@ BEGIN
     IF p.changes IS NULL AND p.unless IS NULL THEN
         RETURN used;
     END IF;
+    PERFORM pgttl._set_citus('enable_ddl_propagation', 'off');
     EXECUTE format(E'CREATE FUNCTION %s RETURNS void LANGUAGE sql BEGIN ATOMIC %s\n WHERE %s; END', scratch,
         coalesce('UPDATE ' || from_sql || ' SET ' || p.changes, 'SELECT NULL FROM ' || from_sql),
         pgttl._free_sql(p));

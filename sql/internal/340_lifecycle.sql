@@ -50,6 +50,7 @@ DECLARE
     relation CONSTANT regclass := pgttl._relation(p.home, p.id);
     declarer CONSTANT name := pgttl._declarer(p.home, p.id);
 BEGIN
+    PERFORM pgttl._allow_citus_ddl();
     IF pgttl._owns(p.home) AND pgttl._owns(p.home, declarer) AND EXISTS (
             SELECT FROM pg_catalog.pg_class AS c
             WHERE c.oid = relation AND pg_has_role(declarer, c.relowner, 'USAGE')) THEN
@@ -84,6 +85,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._anchor(p pgttl._policies)
 RETURNS void LANGUAGE plpgsql SET client_min_messages = warning AS $$
 DECLARE
+    propagation CONSTANT text := pgttl._set_citus('enable_ddl_propagation', 'off');
     anchor record;
 BEGIN
     FOR anchor IN
@@ -94,6 +96,7 @@ BEGIN
         EXECUTE format('CREATE STATISTICS %s ON (%s) FROM %s', anchor.name, anchor.expression, p.table_name);
         EXECUTE format('ALTER STATISTICS %s SET STATISTICS 0', anchor.name);
     END LOOP;
+    PERFORM pgttl._set_citus('enable_ddl_propagation', propagation);
 END
 $$;
 
@@ -157,7 +160,7 @@ BEGIN
     IF NOT same_order OR NOT pgttl._triggers_work(p) THEN
         PERFORM pgttl._attach_triggers(p, t);
     END IF;
-    IF p.index = 'auto' AND pgttl._is_small(t.leaves) THEN
+    IF p.index = 'auto' AND pgttl._is_small(t, t.leaves) THEN
         FOREACH statement IN ARRAY pgttl._index_statements(p, t, false) LOOP
             EXECUTE statement;
         END LOOP;
@@ -179,7 +182,7 @@ BEGIN
         AND pg_has_role(declarer, (SELECT c.relowner FROM pg_catalog.pg_class AS c WHERE c.oid = t.relation), 'USAGE')
         AND pgttl._triggers_work(p)
         AND (p.wake = 'poll' OR has_sequence_privilege('public', pgttl._gate(p), 'SELECT'))
-        AND NOT (p.index = 'auto' AND pgttl._is_small(t.leaves) AND pgttl._unindexed(p, t, true) <> '{}'),
+        AND NOT (p.index = 'auto' AND pgttl._is_small(t, t.leaves) AND pgttl._unindexed(p, t, true) <> '{}'),
         false);
 END
 $$;

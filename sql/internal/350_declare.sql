@@ -58,6 +58,10 @@ BEGIN
     p.search_path := path;
     PERFORM pgttl._check_arguments(p);
 
+    PERFORM pgttl._allow_citus_ddl();
+    IF pgttl._is_distributed(relation) THEN
+        PERFORM pgttl._send_functions() WHERE pgttl._workers_lack_functions();
+    END IF;
     PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), hashtext(p.name));
     p.home := pgttl._make_home(current_user);
     PERFORM set_config('search_path', path, true);

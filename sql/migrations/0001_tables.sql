@@ -162,10 +162,10 @@ CREATE TABLE pgttl._drivers (
     alive_until timestamptz NOT NULL
 );
 
--- A runner cannot see who called it. The caller proves a right by adding a row here, through a
--- view that checks it, and the runner takes the row out again in the same transaction.
+-- A SECURITY DEFINER routine cannot see who called it. The caller proves a right by adding a row
+-- here, through a view that checks it, and the routine takes it out in the same transaction.
 CREATE UNLOGGED TABLE pgttl._requests (
-    policy_id bigint NOT NULL,
+    subject_id bigint NOT NULL,  -- a policy or, for a claim, a subscription
     operation text NOT NULL,
     xact xid8 NOT NULL DEFAULT pg_current_xact_id()
 );
