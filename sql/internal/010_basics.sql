@@ -11,8 +11,10 @@ $$;
 
 -- Schema-qualified and quoted, whatever the caller's search_path.
 CREATE OR REPLACE FUNCTION pgttl._name(relation regclass)
-RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT relation::text
+RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN relation::text;
+END
 $$;
 
 -- Applies a format() template to each name: _list('{a,b}', '%I') is "a, b".
@@ -47,16 +49,20 @@ RETURNS boolean LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._back_off(first_wait interval, attempts integer)
-RETURNS interval LANGUAGE sql IMMUTABLE AS $$
-    SELECT greatest(first_wait, least(least(first_wait, '1 hour') * 2 ^ least(attempts - 1, 22),
-                                      '1 hour'))
+RETURNS interval LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN greatest(first_wait, least(least(first_wait, '1 hour') * 2 ^ least(attempts - 1, 22),
+                                      '1 hour'));
+END
 $$;
 
 -- Subtracting infinite timestamps raises before PostgreSQL 17, so waits are taken in seconds.
 CREATE OR REPLACE FUNCTION pgttl._seconds_until(moment timestamptz)
-RETURNS double precision LANGUAGE sql AS $$
-    SELECT CASE WHEN moment < 'infinity' THEN
-        greatest(0, date_part('epoch', moment) - date_part('epoch', clock_timestamp())) END
+RETURNS double precision LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE WHEN moment < 'infinity' THEN
+        greatest(0, date_part('epoch', moment) - date_part('epoch', clock_timestamp())) END;
+END
 $$;
 
 -- An error as one line for pgttl.status and the logs.
@@ -84,6 +90,8 @@ RETURNS void LANGUAGE sql AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._block(place tid)
-RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
-    SELECT (place::text::point)[0]::bigint
+RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (place::text::point)[0]::bigint;
+END
 $$;

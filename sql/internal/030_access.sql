@@ -42,7 +42,7 @@ $$;
 -- writes a dropped table's OID as a number. A statistics object follows the table through renames
 -- and restores, and goes with it without CASCADE.
 CREATE OR REPLACE FUNCTION pgttl._relation(home text, policy_id bigint)
-RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+RETURNS regclass LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN (SELECT s.stxrelid FROM pg_catalog.pg_statistic_ext AS s
             WHERE s.stxname = ('table_' || policy_id)::name
@@ -51,9 +51,11 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._owns_table(relation regclass)
-RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT EXISTS (SELECT FROM pg_catalog.pg_class AS c
-                   WHERE c.oid = relation AND pg_catalog.pg_has_role(c.relowner, 'USAGE'))
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_catalog.pg_class AS c
+                   WHERE c.oid = relation AND pg_catalog.pg_has_role(c.relowner, 'USAGE'));
+END
 $$;
 
 -- Could the current role make the policy's change itself, to any row of the table?

@@ -20,8 +20,9 @@ LEFT JOIN pgttl._settings AS own ON p.id = own.policy_id
 LEFT JOIN pgttl._settings AS base ON base.policy_id = 0
 WHERE pgttl._may_watch(p.home) OR pgttl._has_level('user');
 
+-- Both the driver and the runner call this, and a plan is made anew whenever search_path differs.
 CREATE OR REPLACE FUNCTION pgttl._settings_of(for_policy bigint)
-RETURNS pgttl._settings LANGUAGE plpgsql STABLE AS $$
+RETURNS pgttl._settings LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     s pgttl._settings;
 BEGIN

@@ -10,11 +10,13 @@ CREATE TYPE pgttl._target AS (
     has_children boolean,
     direct boolean,         -- changing a leaf does just what changing it through the root does
     has_triggers boolean,
+    can_veto boolean,       -- a BEFORE trigger may skip a row in silence
     distributed boolean,
     key_columns text [],
     key_types text [],
     all_columns text [],    -- for archive
-    ignore_deadline boolean -- for expire_now
+    ignore_deadline boolean, -- for expire_now
+    range_limit integer     -- set when two ctids bound the rows: the most that may be changed
 );
 
 -- A pass in progress. The driver carries it from batch to batch, so it is only ever a hint.
@@ -35,11 +37,13 @@ CREATE TYPE pgttl._pass AS (
     locator text,
     careful boolean,
     last_lap boolean,
+    stops timestamptz [],    -- due times at which the last lap breaks its walk over dead entries
     -- Stretches of heap still to sweep, and the position in the first.
     route_leaves oid [],
     route_starts bigint [],
     route_ends bigint [],
     route_tid tid,
+    route_span integer,      -- the blocks that should hold a batch
     swept oid []
 );
 

@@ -130,7 +130,7 @@ RETURNS void LANGUAGE sql AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._describe(p pgttl._policies, relation regclass)
-RETURNS pgttl._target LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+RETURNS pgttl._target LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     t pgttl._target;
     members oid[] := ARRAY[relation];
@@ -165,12 +165,15 @@ BEGIN
     t.leaves := coalesce(found_here.leaves, '{}');
     t.has_children := found_here.partitioned OR cardinality(members) > 1;
     t.has_triggers := false;
+    t.can_veto := false;
     -- An older snapshot may still list a child that has left the tree.
     t.direct := NOT t.has_children
         OR (found_here.all_mine AND NOT found_here.rules AND pgttl._read_committed());
-    IF found_here.triggers AND (t.has_children OR p.action = 'update') THEN
-        SELECT count(*) > 0, t.direct AND NOT coalesce(t.has_children AND bool_or(g.tgtype & 1 = 0), false)
-        INTO t.has_triggers, t.direct
+    IF found_here.triggers THEN
+        -- In tgtype, bit 1 is FOR EACH ROW and bit 2 is BEFORE.
+        SELECT count(*) > 0, count(*) FILTER (WHERE g.tgtype & 3 = 3) > 0,
+               t.direct AND NOT (t.has_children AND count(*) FILTER (WHERE g.tgtype & 1 = 0) > 0)
+        INTO t.has_triggers, t.can_veto, t.direct
         FROM pg_catalog.pg_trigger AS g
         WHERE g.tgrelid = ANY (members) AND NOT g.tgisinternal AND g.tgfoid <> 'pgttl._notify'::regproc;
     END IF;
@@ -199,8 +202,10 @@ $$;
 -- The second anchor is a statistics object over the columns in use. It follows their renames, so
 -- it tells a column from another that has taken its name.
 CREATE OR REPLACE FUNCTION pgttl._anchor_sql(p pgttl._policies)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT 'num_nulls(' || pgttl._list(p.used_columns, '%I') || ')'
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN 'num_nulls(' || pgttl._list(p.used_columns, '%I') || ')';
+END
 $$;
 
 -- What has happened to the policy's columns since it was declared, or NULL.

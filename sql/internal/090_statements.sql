@@ -14,16 +14,21 @@ $$;
 
 -- Names one version of one row. A ctid alone repeats across children, and is reused.
 CREATE OR REPLACE FUNCTION pgttl._locator_sql(t pgttl._target)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN t.distributed THEN pgttl._key_locator_sql(t)
-                ELSE $sql$(concat_ws(' ', tableoid, ctid, xmin) COLLATE "C")$sql$ END
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN t.distributed THEN pgttl._key_locator_sql(t)
+                ELSE $sql$(concat_ws(' ', tableoid, ctid, xmin) COLLATE "C")$sql$ END;
+END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._rows_sql(t pgttl._target)
-RETURNS text LANGUAGE sql STABLE AS $$
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
     -- The subquery keeps the planner from estimating each of 10,000 array elements.
-    SELECT CASE WHEN t.distributed THEN pgttl._key_rows_sql(t)
-                ELSE 'tableoid = $2 AND ctid = ANY (CAST((SELECT $3) AS tid[]))' END
+    RETURN CASE WHEN t.distributed THEN pgttl._key_rows_sql(t)
+                WHEN t.range_limit IS NOT NULL THEN 'tableoid = $2 AND ctid > $3[1] AND ctid < $3[2]'
+                ELSE 'tableoid = $2 AND ctid = ANY (CAST((SELECT $3) AS tid[]))' END;
+END
 $$;
 
 -- Neither backing off nor held. CASE keeps a guard from being evaluated on a row that it fails on.
@@ -81,9 +86,11 @@ $$;
 
 -- The block at which the next pick from the heap stops, so that a sparse stretch is read in parts.
 CREATE OR REPLACE FUNCTION pgttl._route_stop(pass pgttl._pass)
-RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
-    SELECT least(pass.route_ends[1],
-                 coalesce(pgttl._block(pass.route_tid), pass.route_starts[1]) + 4096)
+RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN least(pass.route_ends[1],
+                 coalesce(pgttl._block(pass.route_tid), pass.route_starts[1]) + 4096);
+END
 $$;
 
 -- The next candidates of a pass, as a pgttl._picked. It locks nothing. Each is oldest first, or in
@@ -115,13 +122,13 @@ BEGIN
             CASE WHEN pass.careful THEN '3, 4' ELSE '3' END);
     END IF;
     RETURN format($sql$SELECT count(*)::integer, %s, array_agg(tid), %s,
-       CAST(max(mark) AS %s)::text, %s
+       CAST(CASE WHEN count(*) < $3 THEN %s ELSE max(mark) END AS %s)::text, %s
 FROM (%s) AS candidates (leaf, tid, mark, locator)$sql$,
         CASE WHEN t.has_children THEN 'array_agg(leaf)' ELSE 'NULL::oid[]' END,
         CASE WHEN pass.careful
              THEN format('array_agg(CAST(mark AS %s)::text), array_agg(locator)', p.deadline_type)
              ELSE 'NULL::text[], NULL::text[]' END,
-        p.deadline_type, pgttl._due_at_sql(p, 'min(mark)'), candidates);
+        pgttl._cutoff_sql(p, '$1'), p.deadline_type, pgttl._due_at_sql(p, 'min(mark)'), candidates);
 END
 $$;
 
@@ -188,6 +195,12 @@ WHERE %s AND %s$sql$,
 END
 $$;
 
+-- RETURNING fetches each deleted row again, which a delete that records nothing can do without.
+CREATE OR REPLACE FUNCTION pgttl._only_counts(p pgttl._policies, t pgttl._target)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT p.action = 'delete' AND p.capture = '{}' AND pgttl._audited_key(p, t) IS NULL
+$$;
+
 -- The one statement that changes a user's rows. It repeats the whole due test, and returns
 -- (rows changed, keys, captured data, rows that the action did not finish with). PostgreSQL runs
 -- a SELECT under WITH only if something reads it, hence the count of _pgttl_called.
@@ -197,20 +210,22 @@ DECLARE
     returned CONSTANT text[] := ARRAY(
         SELECT DISTINCT unnest(pgttl._audited_key(p, t) || p.capture || t.all_columns));
 BEGIN
-    RETURN format(CASE p.action
-        WHEN 'delete' THEN $sql$WITH _pgttl_changed AS (
+    RETURN format(CASE WHEN pgttl._only_counts(p, t) THEN $sql$DELETE FROM %1$s
+WHERE %2$s
+  AND %3$s$sql$
+        WHEN p.action = 'delete' THEN $sql$WITH _pgttl_changed AS (
     DELETE FROM %1$s
     WHERE %2$s
       AND %3$s
     RETURNING %4$s)
 SELECT count(*), %5$s, 0::bigint FROM _pgttl_changed$sql$
-        WHEN 'update' THEN $sql$WITH _pgttl_changed AS (
+        WHEN p.action = 'update' THEN $sql$WITH _pgttl_changed AS (
     UPDATE %1$s SET %6$s
     WHERE %2$s
       AND %3$s
     RETURNING %4$s, (%7$s) AS _pgttl_still_due)
 SELECT count(*), %5$s, count(*) FILTER (WHERE _pgttl_still_due) FROM _pgttl_changed$sql$
-        WHEN 'archive' THEN $sql$WITH _pgttl_changed AS (
+        WHEN p.action = 'archive' THEN $sql$WITH _pgttl_changed AS (
     DELETE FROM %1$s
     WHERE %2$s
       AND %3$s
@@ -218,7 +233,7 @@ SELECT count(*), %5$s, count(*) FILTER (WHERE _pgttl_still_due) FROM _pgttl_chan
 _pgttl_kept AS (
     INSERT INTO %8$s (%9$s) OVERRIDING SYSTEM VALUE SELECT %9$s FROM _pgttl_changed RETURNING 1)
 SELECT count(*), %5$s, count(*) - (SELECT count(*) FROM _pgttl_kept) FROM _pgttl_changed$sql$
-        WHEN 'call' THEN $sql$WITH _pgttl_due (due_rows) AS MATERIALIZED (
+        WHEN p.action = 'call' THEN $sql$WITH _pgttl_due (due_rows) AS MATERIALIZED (
     SELECT ARRAY(SELECT CAST(ROW(%11$I.*) AS %12$s) FROM %12$s AS %11$I
                  WHERE %2$s
                    AND %3$s)),

@@ -4,8 +4,10 @@
 -- level see the newest value. A gate that reads NULL is disarmed, and nobody notifies.
 
 CREATE OR REPLACE FUNCTION pgttl._gate(p pgttl._policies)
-RETURNS regclass LANGUAGE sql STABLE AS $$
-    SELECT to_regclass(format('%I.gate_%s', p.home, p.id))
+RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_regclass(format('%I.gate_%s', p.home, p.id));
+END
 $$;
 
 -- The least value such that every row due before "moment" is below it, in the deadline's own

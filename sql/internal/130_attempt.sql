@@ -2,17 +2,18 @@
 -- Everything from here to the runner runs as the role that declared the policy.
 
 -- Rows of one leaf table. Raises unless each row that it set out to change is changed and done with.
+-- The user's triggers and routines run in here, and are planned in the usual way.
 CREATE OR REPLACE FUNCTION pgttl._apply(
     p pgttl._policies, t pgttl._target, moment timestamptz, leaf oid, tids tid [], keys text [],
     locking boolean
 )
-RETURNS pgttl._change LANGUAGE plpgsql AS $$
+RETURNS pgttl._change LANGUAGE plpgsql SET plan_cache_mode = auto AS $$
 DECLARE
     offered CONSTANT integer := cardinality(tids);
     origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
     change pgttl._change := ROW(0, NULL, NULL, 0, NULL, NULL, NULL);
     before record;
-    unfinished bigint;
+    unfinished bigint := 0;
     ignored text;
 BEGIN
     IF (locking OR pgttl._reads_first(p, t)) AND NOT t.distributed THEN
@@ -29,13 +30,20 @@ BEGIN
     END IF;
 
     ignored := set_config('pgttl.origin', 'ttl_expire', true);
-    EXECUTE pgttl._change_sql(p, t, leaf) INTO change.settled, change.keys, change.data, unfinished
-    USING moment, leaf, tids, keys;
+    IF pgttl._only_counts(p, t) THEN
+        EXECUTE pgttl._change_sql(p, t, leaf) USING moment, leaf, tids, keys;
+        GET DIAGNOSTICS change.settled = ROW_COUNT;
+    ELSE
+        EXECUTE pgttl._change_sql(p, t, leaf) INTO change.settled, change.keys, change.data, unfinished
+        USING moment, leaf, tids, keys;
+    END IF;
     ignored := set_config('pgttl.origin', origin, true);
 
     IF t.distributed THEN
         change.missed := offered - change.settled;
-    ELSIF change.settled <> cardinality(tids) THEN
+    ELSIF change.settled > t.range_limit THEN
+        RAISE program_limit_exceeded;  -- the range was denser than the last; a pick will follow
+    ELSIF t.range_limit IS NULL AND change.settled <> cardinality(tids) THEN
         -- Without a lock this may be a concurrent write, and the careful attempt will tell.
         RAISE USING ERRCODE = '27000', MESSAGE = 'a trigger kept the row from being changed',
             HINT = 'Let the trigger pass when pgttl.origin is ttl_expire, or keep such rows out'
@@ -74,7 +82,7 @@ $$;
 -- Deferred constraints would fail at commit, past any EXCEPTION block. "fire" runs them now, as
 -- the policy's role. "check" tries them and puts the caller's modes back. "leave" does neither.
 CREATE OR REPLACE FUNCTION pgttl._run_deferred(manner text)
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS void LANGUAGE plpgsql SET plan_cache_mode = auto AS $$
 DECLARE
     origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
 BEGIN
@@ -94,8 +102,10 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._statement_timeout()
-RETURNS interval LANGUAGE sql STABLE AS $$
-    SELECT nullif(current_setting('statement_timeout')::interval, '0')
+RETURNS interval LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN nullif(current_setting('statement_timeout')::interval, '0');
+END
 $$;
 
 -- Settles the picked rows from "low" to "high" in a subtransaction, and returns its error if any.
@@ -110,7 +120,7 @@ DECLARE
     change pgttl._change;
     part record;
 BEGIN
-    IF high < low OR t.distributed OR NOT t.has_children THEN
+    IF high < low OR t.distributed OR t.range_limit IS NOT NULL OR NOT t.has_children THEN
         change := pgttl._apply(p, t, moment, coalesce(picked.leaves[low], t.relation),
                                picked.tids[low:high], picked.locators[low:high], locking);
     ELSE

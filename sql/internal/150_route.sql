@@ -1,5 +1,12 @@
 -- Where a pass looks for its next rows: along the index, oldest first, or through the heap.
 
+-- The last lap meets an index entry for each row that the pass has settled. It stops on the way, so
+-- that no one statement holds up the other policies.
+CREATE OR REPLACE FUNCTION pgttl._next_stop(pass pgttl._pass)
+RETURNS timestamptz LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN pass.last_lap AND pass.route_leaves[1] IS NULL THEN pass.stops[1] END
+$$;
+
 -- Runs one of the reads with the planner held to an ordered walk. With stale statistics it would
 -- otherwise sort the whole backlog for every batch.
 CREATE OR REPLACE FUNCTION pgttl._pick(
@@ -12,7 +19,8 @@ DECLARE
     skip CONSTANT text[] := pgttl._failing(p, pass.began);
     picked pgttl._picked;
 BEGIN
-    EXECUTE pgttl._pick_sql(p, t, pass, skip <> '{}') INTO picked USING moment, skip, most;
+    EXECUTE pgttl._pick_sql(p, t, pass, skip <> '{}') INTO picked
+    USING least(moment, pgttl._next_stop(pass)), skip, most;
     RETURN picked;
 EXCEPTION WHEN OTHERS THEN
     IF p.unless IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
@@ -29,16 +37,21 @@ RETURNS bigint LANGUAGE sql AS $$
     SELECT pgttl._size(tables) / current_setting('block_size')::integer
 $$;
 
--- Estimates how many rows have lapsed, and how many there are, from about 100 blocks.
+-- Estimates from about 100 blocks how many rows have lapsed, how many there are, and the due times
+-- that part the lapsed ones into runs of 30,000.
 CREATE OR REPLACE FUNCTION pgttl._sample(
     p pgttl._policies, table_sql text, blocks bigint, moment timestamptz,
-    OUT lapsed bigint, OUT total bigint
+    OUT lapsed bigint, OUT total bigint, OUT stops timestamptz []
 )
 LANGUAGE plpgsql AS $$
 BEGIN
-    EXECUTE format('SELECT count(*) FILTER (WHERE %s) * 100 / $2, count(*) * 100 / $2'
-                   ' FROM %s TABLESAMPLE SYSTEM ($2)', pgttl._lapsed_sql(p), table_sql)
-    INTO lapsed, total USING moment, least(100, 1e4 / greatest(blocks, 1))::real;
+    EXECUTE format($sql$
+        SELECT count(due_at) * 100 / $2, count(*) * 100 / $2,
+               array_agg(due_at) FILTER (WHERE due_at IS NOT NULL AND place %% ceil(300 * $2)::integer = 0)
+        FROM (SELECT due_at, row_number() OVER (ORDER BY due_at) AS place
+              FROM (SELECT CASE WHEN %s THEN %s END FROM %s TABLESAMPLE SYSTEM ($2)) AS x (due_at)) AS y$sql$,
+        pgttl._lapsed_sql(p), pgttl._due_at_sql(p, p.deadline_sql), table_sql)
+    INTO lapsed, total, stops USING moment, least(100, 1e4 / greatest(blocks, 1))::real;
 END
 $$;
 
@@ -50,6 +63,8 @@ RETURNS pgttl._pass LANGUAGE plpgsql AS $$
 BEGIN
     pass.mark := g.overflow_mark;
     pass.locator := g.overflow_locator;
+    pass.stops := ARRAY(SELECT DISTINCT stop FROM unnest(pass.stops) AS stop
+                        WHERE g.overflow_mark IS NULL AND p.index <> 'none' ORDER BY stop);
     IF p.index = 'none' THEN
         pass.route_leaves := t.leaves;
         pass.route_starts := array_fill(0, ARRAY[cardinality(t.leaves)]);
@@ -97,6 +112,7 @@ BEGIN
         pass.route_leaves := ARRAY[leaf, leaf];
         pass.route_starts := ARRAY[pgttl._block(start_at), 0];
         pass.route_ends := ARRAY[blocks, pgttl._block(start_at)];
+        pass.stops := pass.stops || sample.stops;
     END IF;
     RETURN pass;
 END
@@ -116,6 +132,8 @@ DECLARE
 BEGIN
     IF pass.route_leaves[1] IS NOT NULL THEN
         stop := pgttl._route_stop(pass);
+        pass.route_span := CASE WHEN handled > 100 AND NOT at_end THEN least(4096, 1 + 0.9 * pass.size
+            * (pgttl._block(picked.tids[handled]) - pgttl._block(picked.tids[1])) / handled) END;
         IF NOT at_end THEN
             pass.route_tid := coalesce(picked.tids[handled], pass.route_tid);
         ELSIF stop < pass.route_ends[1] THEN
@@ -123,7 +141,13 @@ BEGIN
         ELSE
             pass := pgttl._next_stretch(pass);
         END IF;
-        lap_over := p.index = 'none' AND pass.route_leaves[1] IS NULL;
+        lap_over := pass.route_leaves[1] IS NULL
+            AND (p.index = 'none' OR (t.leaves <@ pass.swept AND NOT pass.last_lap));
+    ELSIF at_end AND pgttl._next_stop(pass) IS NOT NULL THEN
+        pass.mark := picked.last_mark;
+        pass.locator := NULL;
+        pass.stops := pass.stops[2:];
+        lap_over := false;
     ELSIF at_end THEN
         pass.last_lap := pass.last_lap OR pass.mark IS NULL OR g.overflow_mark IS NOT NULL;
     ELSIF handled > 0 AND picked.locators IS NOT NULL THEN

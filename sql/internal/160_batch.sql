@@ -93,11 +93,58 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._next_size(
     size integer, handled integer, took interval, was_full boolean
 )
-RETURNS integer LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN took > '75 ms' THEN greatest(1, least(size, fits))
+RETURNS integer LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    fits CONSTANT float8 := floor(handled * 0.05 / greatest(date_part('epoch', took), 1e-4));
+BEGIN
+    RETURN CASE WHEN took > '75 ms' THEN greatest(1, least(size, fits))
                 WHEN was_full THEN greatest(size, least(size * 8, fits, 1000000))
-                ELSE size END::integer
-    FROM floor(handled * 0.05 / greatest(date_part('epoch', took), 1e-4)) AS fits
+                ELSE size END;
+END
+$$;
+
+-- In a dense stretch of heap, changes a range of blocks with no pick before it. Returns NULL,
+-- having changed nothing, if that meets a lock, a failing row, or more rows than a batch may have.
+CREATE OR REPLACE FUNCTION pgttl._range_batch(
+    p pgttl._policies, t pgttl._target, moment timestamptz, deferred text, pass pgttl._pass, most integer
+)
+RETURNS pgttl._pass LANGUAGE plpgsql AS $$
+DECLARE
+    began CONSTANT timestamptz := clock_timestamp();
+    stop CONSTANT bigint := pgttl._block(pass.route_tid) + pass.route_span;
+    bounds pgttl._picked;
+    total pgttl._change;
+BEGIN
+    IF (stop < pass.route_ends[1]) IS NOT TRUE OR pass.careful OR NOT t.direct OR t.can_veto
+            OR pgttl._reads_first(p, t) OR pgttl._verifies(p, t) OR pgttl._failing(p, pass.began) <> '{}' THEN
+        RETURN NULL;
+    END IF;
+    bounds.leaves := pass.route_leaves;
+    bounds.tids := ARRAY[pass.route_tid, format('(%s,0)', stop)::tid];
+    t.range_limit := most;
+    total := pgttl._attempt(p, t, moment, bounds, 1, 2, deferred);
+    IF total.error_code = '57014' THEN
+        pass.timed_out := true;
+        pass.size := greatest(1, most / 4);
+        pass.route_span := NULL;
+        RETURN pass;
+    ELSIF total.error_code IS NOT NULL THEN
+        RETURN NULL;
+    ELSIF total.settled > 0 THEN
+        PERFORM pgttl._record(p, t, total, 'ttl', moment, began);
+    END IF;
+    -- A crash may undo this batch, with its audit, until the commit that ends the pass has waited
+    -- for the disk. A synchronous standby keeps its say in every batch.
+    IF deferred = 'fire' AND current_setting('synchronous_standby_names') = '' THEN
+        PERFORM set_config('synchronous_commit', 'off', true);
+    END IF;
+    pass.settled := pass.settled + total.settled;
+    pass.size := pgttl._next_size(pass.size, total.settled::integer, clock_timestamp() - began, false);
+    pass.route_tid := bounds.tids[2];
+    pass.route_span := CASE WHEN total.settled > most / 4 AND pass.size >= 5000
+        THEN least(4096, pass.route_span * 0.93 * least(pass.size, most) / total.settled) END;
+    RETURN pass;
+END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._batch(
@@ -114,6 +161,7 @@ DECLARE
     total pgttl._change;
     handled integer := 0;
     sifted record;
+    ranged pgttl._pass;
 BEGIN
     -- The route comes from the driver, and a child may have left the tree since it was made.
     WHILE pass.route_leaves[1] IS NOT NULL AND pass.route_leaves[1] <> ALL (t.leaves) LOOP
@@ -122,6 +170,14 @@ BEGIN
     IF p.index = 'none' AND pass.route_leaves[1] IS NULL THEN
         pass.done := true;
         RETURN;
+    END IF;
+
+    IF pass.route_span > 0 THEN
+        ranged := pgttl._range_batch(p, t, moment, deferred, pass, most);
+        IF ranged.revision IS NOT NULL THEN
+            pass := ranged;
+            RETURN;
+        END IF;
     END IF;
 
     -- Most batches meet no lock and no failing row, and go twice as fast without locking first.
@@ -149,12 +205,17 @@ BEGIN
 
     IF total.settled > 0 THEN
         PERFORM pgttl._record(p, t, total, 'ttl', moment, opened);
+        IF (pass.settled + total.settled) / 30000 > pass.settled / 30000 AND pass.route_leaves[1] IS NULL
+                AND NOT pass.last_lap THEN
+            pass.stops := pass.stops || picked.oldest;
+        END IF;
         pass.settled := pass.settled + total.settled;
         pass.lag := least(date_part('epoch', moment) - date_part('epoch', picked.oldest), 1e10);
     END IF;
     pass.size := CASE WHEN pass.timed_out THEN greatest(1, picked.row_count / 4)
                       ELSE pgttl._next_size(pass.size, greatest(handled, total.settled::integer),
                                             clock_timestamp() - began, handled = pass.size) END;
+    pass.size := least(pass.size, greatest(s.batch_size, 100));
     pass := pgttl._move_on(p, t, g, pass, picked, handled,
                            handled = picked.row_count AND picked.row_count < most);
     IF pass.settled >= 5000 AND handled = most AND pass.route_leaves[1] IS NULL AND t.direct

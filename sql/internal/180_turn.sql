@@ -170,9 +170,17 @@ RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT format('policy %L waits for an index. pgttl.doctor() gives the statements that build it', p.name)
 $$;
 
+-- A driver comes this early, so that the checks are done when the deadline arrives.
+CREATE OR REPLACE FUNCTION pgttl._head_start()
+RETURNS interval LANGUAGE sql IMMUTABLE AS $$
+    SELECT interval '5 ms'
+$$;
+
 -- One batch in a transaction of its own. Never raises for the policy's sake: a conflict is tried
 -- again, and a fault is returned. A broken table is not stored, since status sees it for itself.
-CREATE OR REPLACE FUNCTION pgttl._take_turn(p pgttl._policies, pass pgttl._pass, deferred text)
+CREATE OR REPLACE FUNCTION pgttl._take_turn(
+    p pgttl._policies, pass pgttl._pass, deferred text, start_at timestamptz
+)
 RETURNS jsonb LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 DECLARE
     t pgttl._target;
@@ -188,6 +196,9 @@ BEGIN
     IF pass.revision IS DISTINCT FROM p.revision AND pgttl._needs_index(p, t) THEN
         pass.done := true;
         RETURN jsonb_build_object('pass', pass, 'error', pgttl._needs_index_message(p));
+    END IF;
+    IF start_at > clock_timestamp() THEN
+        PERFORM pg_sleep_for(least(start_at - clock_timestamp(), pgttl._head_start()));
     END IF;
     RETURN jsonb_build_object('pass', pgttl._work(p, t, pass, p.index = 'none', deferred));
 EXCEPTION WHEN OTHERS OR assert_failure THEN

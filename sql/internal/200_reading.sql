@@ -114,7 +114,7 @@ $$;
 
 -- A read is run twice, so that its plan shows the buffers of a warm session.
 CREATE OR REPLACE FUNCTION pgttl._explain_one(purpose text, statement text, is_read boolean, leaf oid)
-RETURNS jsonb LANGUAGE plpgsql AS $$
+RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan AS $$
 DECLARE
     line text;
     lines text[];

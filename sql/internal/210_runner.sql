@@ -12,8 +12,10 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._declarer(home text, policy_id bigint)
-RETURNS name LANGUAGE sql STABLE AS $$
-    SELECT pg_catalog.pg_get_userbyid((pgttl._runner(home, policy_id)).proowner)
+RETURNS name LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pg_catalog.pg_get_userbyid((pgttl._runner(home, policy_id)).proowner);
+END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._make_runner(p pgttl._policies)
@@ -22,10 +24,10 @@ DECLARE
     propagation CONSTANT text := pgttl._set_citus('enable_ddl_propagation', 'off');
 BEGIN
     EXECUTE format(
-        'CREATE OR REPLACE FUNCTION %I.run_%s(text, jsonb) RETURNS jsonb LANGUAGE sql SECURITY DEFINER'
+        'CREATE OR REPLACE FUNCTION %I.run_%s(text, jsonb) RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER'
         ' SET search_path = %s SET row_security = off %s AS %L',
         p.home, p.id, p.search_path, pgttl._pinned_settings(),
-        format('SELECT pgttl._serve(%s, $1, $2)', p.id));
+        format('BEGIN RETURN pgttl._serve(%s, $1, $2); END', p.id));
     -- USAGE on the home decides who gets this far, and _serve checks each operation.
     EXECUTE format('GRANT EXECUTE ON FUNCTION %I.run_%s(text, jsonb) TO PUBLIC', p.home, p.id);
     PERFORM pgttl._set_citus('enable_ddl_propagation', propagation);
@@ -56,9 +58,10 @@ BEGIN
 END
 $$;
 
--- The runner's side.
+-- The runner's side. Planning pgttl's own small queries anew would cost more than a lone row does.
+-- Statements on the user's table are dynamic, and always planned for their values.
 CREATE OR REPLACE FUNCTION pgttl._serve(policy_id bigint, operation text, arguments jsonb)
-RETURNS jsonb LANGUAGE plpgsql AS $$
+RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     -- A transaction that has written may have deferred triggers of its own waiting, and those must
     -- not be run with this role's rights.
@@ -93,7 +96,8 @@ BEGIN
             RETURN pgttl._look(p, arguments -> 'estimate' = 'true');
         WHEN 'turn' THEN
             PERFORM pgttl._check_isolation(p);
-            RETURN pgttl._take_turn(p, pass, CASE WHEN fresh THEN 'fire' ELSE 'leave' END);
+            RETURN pgttl._take_turn(p, pass, CASE WHEN fresh THEN 'fire' ELSE 'leave' END,
+                                    (arguments ->> 'start_at')::timestamptz);
         WHEN 'settle' THEN
             RETURN to_jsonb(pgttl._settle(p, CASE WHEN fresh THEN 'check' ELSE 'leave' END));
         WHEN 'expire' THEN

@@ -24,7 +24,8 @@ BEGIN
         RETURN jsonb_build_object('memo', memo, 'wait', 0.5, 'delay', delay);
     END IF;
     BEGIN
-        turn := pgttl._call(p, 'turn', jsonb_build_object('pass', memo -> 'pass'), 'drive');
+        turn := pgttl._call(p, 'turn',
+                            jsonb_build_object('pass', memo -> 'pass', 'start_at', memo -> 'pass_at'), 'drive');
     EXCEPTION WHEN OTHERS THEN
         GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
         turn := jsonb_build_object('pass', coalesce(memo -> 'pass', '{}') || '{"done": true}');
@@ -151,7 +152,7 @@ BEGIN
     RETURN jsonb_build_object(
         'memo', memo - 'quiet_until' || jsonb_build_object(
             'pass_at', pass_at, 'writers', coalesce(writers, '{}'), 'writer_wait', writer_wait),
-        'wait', pgttl._seconds_until(least(pass_at, look_at)),
+        'wait', pgttl._seconds_until(least(pass_at - pgttl._head_start(), look_at)),
         'pass_in', pgttl._seconds_until(pass_at),
         'needs_notify', p.wake = 'notify' AND runs,
         'status', pgttl._brief(seen.state, seen.next_deadline, seen.due_estimate, seen.failing_rows,
@@ -163,11 +164,13 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._brief(
     state text, next_deadline timestamptz, due_estimate bigint, failing_rows bigint, last_error text
 )
-RETURNS jsonb LANGUAGE sql AS $$
-    SELECT jsonb_build_object(
+RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN jsonb_build_object(
         'state', state, 'due_estimate', due_estimate, 'failing_rows', failing_rows, 'error', last_error,
         'due_in', CASE WHEN state <> 'paused' AND next_deadline IS NOT NULL THEN greatest(-1e10,
-            date_part('epoch', next_deadline) - date_part('epoch', clock_timestamp())) END)
+            date_part('epoch', next_deadline) - date_part('epoch', clock_timestamp())) END);
+END
 $$;
 
 -- "cause" is timer, write (a trigger's notification), change (of the policy, or a new leader), or
@@ -175,7 +178,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._step(
     policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean DEFAULT FALSE
 )
-RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     s CONSTANT pgttl._settings := pgttl._settings_of(policy_id);
     moment CONSTANT timestamptz := clock_timestamp();
@@ -200,7 +204,7 @@ BEGIN
     END IF;
     pass_at := memo ->> 'pass_at';
 
-    IF memo ? 'pass' OR pass_at <= moment THEN
+    IF memo ? 'pass' OR pass_at <= moment + pgttl._head_start() THEN
         IF cause IN ('timer', 'run') AND ((memo ->> 'ready_at')::timestamptz > moment) IS NOT TRUE THEN
             RETURN pgttl._step_pass(p, s, memo);
         ELSIF cause = 'write' THEN

@@ -1,0 +1,104 @@
+"""What the application pays: for a policy's triggers, and while a backlog drains."""
+
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+
+from bench import backlog
+from bench.lab import Lab, Result, Supervisor, percentile, versus
+from pgttl._connection import Connection, connect
+
+_SECONDS = 3
+_TABLE = """CREATE TABLE t (id bigserial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
+    CREATE INDEX ON t (expires_at) WHERE status = 'open';
+    INSERT INTO t (expires_at) SELECT now() + interval '1 hour' FROM generate_series(1, {})"""
+_INSERT = "INSERT INTO t (expires_at) VALUES (now() + interval '2 hours')"
+_EXTEND = """\\set id random(1, 100000)
+UPDATE t SET expires_at = now() + interval '2 hours' WHERE id = :id"""
+_CANCEL = f"{_INSERT} RETURNING id \\gset\nUPDATE t SET status = 'cancelled' WHERE id = :id"
+_ALWAYS = """CREATE FUNCTION always() RETURNS trigger LANGUAGE plpgsql
+    AS $$ BEGIN NOTIFY changed; RETURN NULL; END $$;
+    CREATE TRIGGER always AFTER INSERT OR UPDATE ON t FOR EACH ROW EXECUTE FUNCTION always()"""
+
+
+def _pgbench(lab: Lab, conn: Connection, script: str, *options: object) -> list[str]:
+    path = lab.server.folder / "script.sql"
+    path.write_text(script + ";\n")
+    command = [lab.server.bindir / "pgbench", "-n", "-M", "prepared", "-j", 2, "-f", path, *options]
+    return [*map(str, command), conn.info.dsn]
+
+
+def _throughput(lab: Lab, template: str, script: str, peer: str) -> float:
+    with lab.database(template=template) as conn, ExitStack() as stack:
+        if peer == "always":
+            conn.execute(_ALWAYS)
+        elif peer != "none":
+            backlog.declare(conn, backlog.TRANSITION)
+            supervisor = stack.enter_context(Supervisor(conn))
+            time.sleep(0.2)
+            if peer == "killed":
+                supervisor.process.kill()
+        command = _pgbench(lab, conn, script, "-c", 16, "-T", _SECONDS)
+        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return float(re.findall(r"tps = ([\d.]+)", report)[0]) / 1000
+
+
+def writes(lab: Lab) -> Iterator[Result]:
+    everyone = ("none", "alive", "killed", "always")
+    # An empty table has its gate wide open, which is the worst that a killed supervisor can leave.
+    for work, rows, script, peers, target in (
+        ("16 clients inserting", 0, _INSERT, everyone, 0.9),
+        ("16 clients extending", 100_000, _EXTEND, everyone, 0.9),
+        ("Insert then cancel", 0, _CANCEL, ("none", "alive"), 0.8),
+    ):
+        with lab.template(_TABLE.format(rows)) as template:
+            got = lab.in_turn({p: partial(_throughput, lab, template, script, p) for p in peers})
+        for state in ("alive", "killed"):
+            if state in got:
+                title = f"{work}, supervisor {state}"
+                yield versus(title, got[state], "no policy", got["none"], "k/s", at_least=target)
+        if "always" in got:
+            yield versus(work, got["alive"], "a trigger that always notifies", got["always"], "k/s")
+
+
+def _p99(lab: Lab, template: str, rows: int, drain: backlog.Drain) -> float:
+    """Of the application's transactions that ended during the drain, counted from their schedule."""
+    script = f"\\set id random(1, {rows})\nUPDATE t SET payload = 'x' WHERE id = :id AND expires_at > now()"
+    prefix = lab.server.folder / "latency"
+    with lab.database(template=template) as conn, connect(conn.info.dsn) as other:
+        backlog.warm(lab, conn)
+        options = ("-c", 8, "-R", 1000, "-T", 600, "--log", "--log-prefix", prefix)
+        with subprocess.Popen(_pgbench(lab, conn, script, *options), stdout=subprocess.DEVNULL) as app:
+            time.sleep(0.5)
+            seconds = drain(other)
+            ended = time.time()
+            time.sleep(0.5)  # pgbench writes its log in blocks
+            app.kill()
+    latencies = []
+    for path in prefix.parent.glob("latency.*"):
+        for fields in map(str.split, path.read_text().split("\n")[:-1]):
+            if ended - seconds <= int(fields[4]) + int(fields[5]) / 1e6 <= ended:
+                latencies.append(int(fields[2]) / 1000)
+        path.unlink()
+    return percentile(latencies, 0.99)
+
+
+def bystanders(lab: Lab) -> Iterator[Result]:
+    def idle(_conn: Connection) -> float:
+        time.sleep(_SECONDS)
+        return _SECONDS
+
+    rows = lab.rows(2_000_000)
+    drains = {
+        "pgttl": backlog.by_call(),
+        "loop": backlog.by_statement(backlog.DELETE_LOOP),
+        "none": idle,
+    }
+    with lab.template(backlog.table(rows, scattered=True)) as template:
+        got = lab.in_turn({n: partial(_p99, lab, template, rows, d) for n, d in drains.items()})
+    work = "An application's p99 while a backlog drains"
+    yield versus(work, got["pgttl"], "under the loop", got["loop"], "ms", at_most=1)
+    yield versus(work, got["pgttl"], "no drain", got["none"], "ms")
