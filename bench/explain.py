@@ -1,0 +1,143 @@
+"""`make bench`: each statement that pgttl runs, with its plan, and a budget of buffers."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+import click
+
+from pgttl import _installer
+from pgttl._connection import Connection, connect, value
+from pgttl._server import Server
+from pgttl._sources import Sources
+
+_CLOSED = 40_000
+_BUDGETS = {"next deadline": 2, "pick": 5}
+_BLOCKS = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid))::int FROM pg_class
+    WHERE relnamespace = 'public'::regnamespace"""
+
+
+@dataclass(frozen=True)
+class Fixture:
+    title: str
+    column: str
+    written: str  # the column's value for the instant "at"
+    policy: str
+
+
+def _lapsing(title: str, column: str, written: str, deadline: str = "v", more: str = "") -> Fixture:
+    arguments = "only_when => $$status = 'open'$$, action => 'update', changes => $$status = 'expired'$$"
+    return Fixture(title, column, written, f"$${deadline}$$, {arguments}{more}")
+
+
+_SHOWN = (
+    _lapsing("Decisions", "timestamptz", "at"),
+    Fixture("Retention", "timestamptz", "at", "'v', after => '7 days', only_when => $$status IN ('open', 'dead')$$"),
+)
+_ZONE = ", time_zone => 'Europe/Berlin'"
+_TYPES = (
+    _lapsing("timestamp", "timestamp", "at", more=_ZONE),
+    _lapsing("date", "date", "at", more=_ZONE),
+    _lapsing("after => '1 month'", "timestamptz", "at", more=", after => '1 month'"),
+    *(
+        _lapsing(f"epoch {unit}, {kind}", kind, f"extract(epoch FROM at) * {scale}", more=f", epoch_unit => '{unit}'")
+        for unit, scale, kind in (
+            ("s", 1, "float8"), ("ms", 1e3, "bigint"), ("us", 1e6, "numeric"), ("ns", 1e9, "bigint"),
+        )
+    ),
+    _lapsing("ISO 8601 text", "text", "to_json(at) #>> '{}'"),
+    _lapsing("ISO 8601 in JSON", "jsonb", "jsonb_build_object('at', at)", "v ->> 'at'"),
+    _lapsing("domain", "moment", "at"),
+    _lapsing("pgttl.plus", "timestamptz", "at", "pgttl.plus(v, id * interval '1 s')"),
+)  # fmt: skip
+
+
+def _build(conn: Connection, fixture: Fixture, closed: int) -> None:
+    """Closed history, and one open row that is not due."""
+    conn.execute(
+        f"""SELECT pgttl.drop_policy('t', missing_ok => true); DROP TABLE IF EXISTS t;
+        CREATE TABLE t (id bigint PRIMARY KEY, status text, v {fixture.column});
+        SELECT pgttl.create_policy('t', {fixture.policy});
+        INSERT INTO t SELECT n, CASE n WHEN 0 THEN 'open' ELSE 'closed' END, {fixture.written}
+        FROM generate_series(0, {closed}) AS n,
+        LATERAL (SELECT now() + CASE n WHEN 0 THEN interval '2 days' ELSE -n * interval '1 min' END) AS x (at)"""
+    )
+    conn.execute("VACUUM ANALYZE t")
+
+
+def _plan(conn: Connection, purpose: str, statement: str) -> str:
+    """Runs a statement for real and rolls it back. A change is given the open row, as if due."""
+    row = conn.execute("SELECT tableoid, ctid::text FROM t WHERE id = 0").fetchall()[0]
+    types, arguments = "timestamptz, text[], int", "now(), '{}', 100"
+    if purpose not in _BUDGETS:
+        types = "timestamptz, oid, tid[]"
+        arguments = f"""now() + '1 year', {row["tableoid"]}, '{{"{row["ctid"]}"}}'"""
+    conn.execute(f"DEALLOCATE ALL; PREPARE shown ({types}) AS {statement}")
+    for _ in range(2):
+        with conn.transaction(force_rollback=True):
+            lines = conn.execute(f"EXPLAIN (ANALYZE, BUFFERS) EXECUTE shown ({arguments})").fetchall()
+    return "\n".join(line["QUERY PLAN"] for line in lines)
+
+
+def _without_index(conn: Connection, purpose: str, statement: str) -> str:
+    index = value(conn, "SELECT indexname FROM pg_indexes WHERE indexname LIKE 'pgttl%'")
+    with conn.transaction(force_rollback=True):
+        conn.execute(f"DROP INDEX {index}")
+        return _plan(conn, purpose, statement)
+
+
+def _show(conn: Connection, fixture: Fixture) -> None:
+    click.echo(f"\n== {fixture.title}: {_CLOSED:,} closed rows, one open\n")
+    click.echo(f"SELECT pgttl.create_policy('t', {fixture.policy});")
+    for row in conn.execute("SELECT * FROM pgttl.explain('t')").fetchall():
+        purpose, statement = row["purpose"], row["statement"]
+        click.echo(f"\n-- {purpose}\n{statement};\n")
+        if purpose in _BUDGETS:
+            click.echo(f"{row['plan']}\n\n-- {purpose}, with no partial index")
+            click.echo(_without_index(conn, purpose, statement))
+        else:
+            click.echo(_plan(conn, purpose, statement))
+
+
+def _measure(conn: Connection) -> dict[str, int]:
+    query = "SELECT purpose, buffers FROM pgttl.explain('t') WHERE buffers IS NOT NULL"
+    found = {row["purpose"]: row["buffers"] for row in conn.execute(query)}
+    conn.execute("SELECT pgttl.settle('t')")
+    with conn.transaction():
+        before = value(conn, _BLOCKS)
+        conn.execute("SELECT pgttl.settle('t')")
+        found["idle pass"] = value(conn, _BLOCKS) - before
+    return found
+
+
+def main() -> None:
+    budgets = _BUDGETS | {"idle pass": 5}
+    lines, failed = [], False
+    with Server({"fsync": "off", "autovacuum": "off"}) as server:
+        conn = connect(server.new_database("bench"))
+        _installer.install(conn, Sources())
+        conn.execute("CREATE DOMAIN moment AS timestamptz")
+        for fixture in (*_SHOWN, *_TYPES):
+            _build(conn, fixture, _CLOSED)
+            small = _measure(conn)
+            statement = value(conn, "SELECT statement FROM pgttl.explain('t')")
+            plan = _without_index(conn, "next deadline", statement)
+            unindexed = sum(map(int, re.findall(r"=(\d+)", re.findall(r"Buffers: (.*)", plan)[0])))
+            if fixture in _SHOWN:
+                _show(conn, fixture)
+            _build(conn, fixture, _CLOSED * 10)
+            large = _measure(conn)
+            over = any(not 0 < large[name] <= small[name] <= most for name, most in budgets.items())
+            failed = failed or over
+            cells = "".join(f"{f'{small[name]} / {large[name]}':>15}" for name in budgets)
+            lines.append(f"{fixture.title:<20}{cells}{unindexed:>10}  {'OVER BUDGET' * over}")
+        conn.close()
+    click.echo(f"\n== Shared buffers with {_CLOSED:,} / {_CLOSED * 10:,} closed rows\n")
+    click.echo(" " * 20 + "".join(f"{name:>15}" for name in budgets) + "  no index")
+    click.echo(f"{'budget':<20}" + "".join(f"{most:>15}" for most in budgets.values()))
+    click.echo("\n".join(map(str.rstrip, lines)))
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

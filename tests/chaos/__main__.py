@@ -1,0 +1,30 @@
+"""`make chaos`."""
+
+import logging
+import sys
+from contextlib import ExitStack
+
+import click
+
+from pgttl._connection import connect, value
+from pgttl._server import Server
+from tests.chaos.run import Chaos
+
+
+@click.command()
+@click.option("--faults", default=200, type=click.IntRange(1, 10_000))
+@click.option("--seed", default=1)
+def main(faults, seed):
+    logging.getLogger("pgttl.consumer").setLevel(logging.ERROR)
+    with Server() as probe, connect(probe.dsn()) as conn:
+        cron = value(conn, "SELECT count(*) FROM pg_available_extensions WHERE name = 'pg_cron'")
+    with ExitStack() as stack:
+        broken, rows, done = Chaos(stack, seed, cron=cron).run(faults)
+    click.echo(f"{rows} rows, {'with' if cron else 'without'} pg_cron, {faults} faults: {dict(done)}")
+    for promise, examples in broken.items():
+        click.echo(f"BROKEN, {promise}: {len(examples)}, like {examples[:3]}")
+    click.echo("A promise was broken." if broken else "Every promise was kept.")
+    sys.exit(bool(broken))
+
+
+main()

@@ -1,0 +1,43 @@
+"""Holds the database's final state against the writers' own log."""
+
+from collections import Counter, defaultdict
+
+from tests.chaos.writers import TABLES
+
+
+def check(db, writers, delivered):
+    """Returns the broken promises, each with the rows that show it, and the number of rows."""
+    committed = set(db.column("SELECT token FROM commits"))
+    history = defaultdict(list)
+    for write in (write for writer in writers for write in writer.log):
+        if write.token in committed:
+            history[write.table, write.id].append(write)
+    audit = db.rows("SELECT policy, key -> 'id', settled_at FROM pgttl.audit")
+    times_audited = Counter(row[:2] for row in audit)
+    settled_at = {row[:2]: row[2] for row in audit}
+    present = {
+        (table, key)
+        for table in TABLES
+        for key in db.column(f"SELECT id FROM {table} WHERE status <> 'expired'")
+    }
+
+    broken = defaultdict(list)
+    for row, writes in history.items():
+        deadline = [write.expires_at for write in writes if write.kind != "hold"][-1]
+        kept = any(write.kind in ("cancel", "hold") for write in writes)
+        if kept and row not in present:
+            broken["cancelled or held, and lost"].append(row)
+        elif not kept and row in present:
+            broken["forgotten"].append(row)
+        if row in settled_at and settled_at[row] < deadline:
+            renewed = any(write.kind == "renew" for write in writes)
+            broken["renewed, and lost" if renewed else "early"].append(row)
+        if times_audited[row] != (row not in present):
+            broken["not one audit row"].append(row)
+        if (row in delivered) != (row in settled_at):
+            broken["event lost or invented"].append(row)
+    if strays := (times_audited.keys() | present | delivered) - history.keys():
+        broken["never written"] = list(strays)
+    if errors := [error for writer in writers for error in writer.errors]:
+        broken["application error"] = errors
+    return dict(broken), len(history)

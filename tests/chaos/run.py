@@ -1,0 +1,154 @@
+"""One chaos run: a primary, two supervisors, pg_cron and a consumer, under a list of faults."""
+
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+
+import psycopg
+
+from pgttl import Consumer
+from pgttl._connection import connect, value
+from pgttl._server import Server
+from tests.chaos.checker import check
+from tests.chaos.writers import SCHEMA, TABLES, Writer
+from tests.conftest import FAST, install
+from tests.relay import Relay
+from tests.support import Db, Process, wait_for
+
+FAULTS = {"kill": 4, "freeze": 3, "terminate": 4, "restart": 2, "stall": 2, "promote": 1, "ddl": 4}
+_DDL = (
+    "ALTER TABLE {0} ADD spare int; ALTER TABLE {0} DROP spare",
+    "VACUUM FULL {0}",
+    "REINDEX TABLE {0}",
+    "ALTER TABLE {0} RENAME TO away; ALTER TABLE away RENAME TO {0}",
+    "SELECT pgttl.pause('{0}', '300 ms')",
+    "SELECT pgttl.create_policy('{0}', 'expires_at', after => '1 day', name => 'extra');"
+    " SELECT pgttl.drop_policy('extra')",
+)
+
+
+class Chaos:
+    def __init__(self, stack, seed, *, cron, sources=None):
+        self._stack, self._dice, self._seed = stack, random.Random(seed), seed
+        self._settings = FAST | {"autovacuum": "on", "wal_keep_size": "256MB"}
+        if cron:
+            self._settings |= {"shared_preload_libraries": "pg_cron", "cron.database_name": "app"}
+            self._settings |= {"cron.use_background_workers": "on"}
+        self.server = stack.enter_context(Server(self._settings, tcp=True))
+        install(self.server.new_database("app"), sources)
+        self.db = Db(self.server.dsn("app", "app"), self.server, stack)
+        self.db(SCHEMA)
+        if cron:
+            self.db.superuser()("CREATE EXTENSION pg_cron; GRANT USAGE ON SCHEMA cron TO app")
+            self.db("SELECT pgttl.schedule_cron()")
+        self._cron = cron
+        self._relay = Relay(self.server.port)
+        stack.callback(self._relay.close)
+        self._supervisors = [self._supervisor(n) for n in range(2)]
+
+    def _supervisor(self, number):
+        port = self._relay.port if number else self.server.port
+        dsn = f"{self.db.dsn} port={port} options='-c statement_timeout=2000'"
+        return Process(self.db, "--dsn", dsn, "--heartbeat", "1")
+
+    def _execute(self, statement, user="app"):
+        with connect(self.server.dsn("app", user)) as conn:
+            return value(conn, statement)
+
+    def kill(self):
+        number = self._dice.randrange(2)
+        self._supervisors[number].kill()
+        self._supervisors[number] = self._supervisor(number)
+
+    def freeze(self):
+        process = self._dice.choice(self._supervisors).process
+        process.send_signal(signal.SIGSTOP)
+        thaw = threading.Timer(self._dice.choice([0.5, 2, 9]), process.send_signal, [signal.SIGCONT])
+        thaw.daemon = True
+        thaw.start()
+
+    def terminate(self):
+        self._execute(
+            """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE datname = 'app'
+               AND pid <> pg_backend_pid() AND (state = 'active' OR random() < 0.4)""",
+            "postgres",
+        )
+
+    def restart(self):
+        self.server.stop("immediate")
+        self.server.start()
+
+    def stall(self):
+        self._relay.stall()
+
+    def promote(self):
+        """A clean switchover, so that no commit is lost, to a standby that takes over the port."""
+        standby = self._stack.enter_context(Server(self._settings, tcp=True, standby_of=self.server))
+        self._wait("EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming')", 30, "postgres")
+        self.server.stop()
+        standby.stop()
+        standby.port = self.server.port
+        with (standby.data / "postgresql.auto.conf").open("a") as file:
+            file.write(f"port = {standby.port}\nprimary_conninfo = ''\n")
+        standby.start()
+        standby.tool("pg_ctl", "promote", "-w", "-D", standby.data)
+        self.server = standby
+
+    def ddl(self):
+        statement = self._dice.choice(_DDL).format(self._dice.choice(TABLES))
+        # Like a careful migration, it waits less for a lock than a deadlock takes to be noticed.
+        dsn = self.db.dsn + " options='-c lock_timeout=300'"
+        with suppress(psycopg.errors.LockNotAvailable), connect(dsn) as conn:
+            conn.execute(statement)
+
+    def _wait(self, condition, seconds, user="app"):
+        give_up_at = time.monotonic() + seconds
+        while not self._execute(f"SELECT {condition}", user) and time.monotonic() < give_up_at:
+            time.sleep(0.1)
+
+    def wait_until_led(self):
+        wait_for(lambda: self.db.status("sessions").driver)
+        wait_for(lambda: self.db.count("pg_sequences WHERE sequencename ~ 'gate' AND last_value > 0") == 3)
+
+    def _tick(self, stop):
+        """pg_cron ticks once a minute, which a short run would hardly meet."""
+        while self._cron and not stop.wait(2):
+            with suppress(Exception), connect(self.db.dsn + " options='-c statement_timeout=2000'") as conn:
+                conn.execute("CALL pgttl.cron_tick()")
+
+    def run(self, count, *, seconds=0, patience=30):
+        """Returns the broken promises, how many rows were written, and the faults by kind."""
+        stop, delivered = threading.Event(), set()
+        writers = [Writer(self._seed * 10 + n, self.db.dsn, stop) for n in range(6)]
+        consumer = Consumer(
+            self.db.dsn, "all", lambda event: delivered.add((event.policy, event.key["id"])),
+            lease=timedelta(seconds=2),
+        )  # fmt: skip
+        threads = [*writers, threading.Thread(target=self._tick, args=[stop])]
+        consuming = threading.Thread(target=consumer.run)
+        plan = [*FAULTS, *self._dice.choices(list(FAULTS), list(FAULTS.values()), k=count)][:count]
+        self._dice.shuffle(plan)
+        for thread in (*threads, consuming):
+            thread.start()
+        try:
+            stop.wait(seconds)
+            for fault in plan:
+                stop.wait(self._dice.uniform(0.2, 1))
+                getattr(self, fault)()
+            stop.set()
+            for thread in threads:
+                thread.join()
+            # What is left is for the supervisors to find, with no pass of ours to mask a miss.
+            if self._cron:
+                self._execute("SELECT pgttl.unschedule_cron()")
+            self._wait("pgttl.next_deadline() IS NULL AND NOT EXISTS (TABLE pgttl.events)"
+                       " AND NOT EXISTS (SELECT FROM pgttl.policies WHERE paused)", patience)  # fmt: skip
+        finally:
+            stop.set()
+            consumer.stop()
+            consuming.join()
+        return *check(self.db.session(), writers, delivered), Counter(plan)

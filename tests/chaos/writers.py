@@ -1,0 +1,95 @@
+"""Applications that insert, renew, cancel and hold rows, and log what they were told."""
+
+import itertools
+import random
+import threading
+from dataclasses import dataclass
+from datetime import datetime
+
+import psycopg
+
+TABLES = ("sessions", "decisions", "documents")
+SCHEMA = """
+CREATE TABLE sessions (id bigint PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
+CREATE TABLE decisions (LIKE sessions INCLUDING ALL) PARTITION BY HASH (id);
+CREATE TABLE decisions0 PARTITION OF decisions FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+CREATE TABLE decisions1 PARTITION OF decisions FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+CREATE TABLE documents (LIKE sessions INCLUDING ALL);
+CREATE TABLE holds (id bigint PRIMARY KEY REFERENCES documents ON DELETE CASCADE);
+CREATE TABLE commits (token bigint PRIMARY KEY);
+SELECT pgttl.create_policy('sessions', 'expires_at', only_when => $$status = 'open'$$);
+SELECT pgttl.create_policy('decisions', 'expires_at', only_when => $$status = 'open'$$,
+                           action => 'update', changes => $$status = 'expired'$$);
+SELECT pgttl.create_policy('documents', 'expires_at', only_when => $$status = 'open'$$,
+                           unless => 'EXISTS (SELECT FROM holds WHERE holds.id = documents.id)');
+SELECT pgttl.configure(NULL, 'retry_after', '1 s'), pgttl.configure(NULL, 'batch_size', 20);
+SELECT pgttl.subscribe('all', emit_deletes => true)"""
+
+_SOON = "clock_timestamp() + %(seconds)s * interval '1 s'"
+_OPEN = "WHERE id = %(id)s AND status = 'open' RETURNING expires_at"
+_STATEMENTS = {
+    "insert": f"INSERT INTO {{}} VALUES (%(id)s, {_SOON}) RETURNING expires_at",
+    "renew": f"UPDATE {{}} SET expires_at = {_SOON} {_OPEN}",
+    "cancel": f"UPDATE {{}} SET status = 'cancelled' {_OPEN}",
+    "hold": "INSERT INTO holds VALUES (%(id)s) ON CONFLICT DO NOTHING RETURNING NULL",
+}
+_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+_tokens = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Write:
+    """Counts if its token is in the table commits, so a lost answer to COMMIT leaves no doubt."""
+
+    token: int
+    kind: str
+    table: str
+    id: int
+    expires_at: datetime | None
+
+
+class Writer(threading.Thread):
+    """Only it writes its rows, so its log has their whole history, in order."""
+
+    def __init__(self, seed, dsn, stop):
+        super().__init__()
+        self._dice, self._dsn, self._stop_event = random.Random(seed), dsn, stop
+        self._recent = []
+        self.log, self.errors = [], []
+
+    def run(self):
+        while not self._stop_event.is_set():
+            try:
+                with psycopg.connect(self._dsn, autocommit=True, connect_timeout=2) as conn:
+                    while not self._stop_event.wait(0.01):
+                        self._write(conn)
+            except psycopg.OperationalError:
+                self._stop_event.wait(0.1)
+
+    def _write(self, conn):
+        dice, token = self._dice, next(_tokens)
+        kind = dice.choices(list(_STATEMENTS), (5, 5, 1, 1))[0] if self._recent else "insert"
+        table, key = (dice.choice(TABLES), token) if kind == "insert" else dice.choice(self._recent)
+        if kind == "hold" and table != "documents":
+            return
+        level = dice.choice(_LEVELS)
+        try:
+            conn.execute(f"BEGIN ISOLATION LEVEL {level}")
+            conn.execute("INSERT INTO commits VALUES (%s)", [token])
+            arguments = {"id": key, "seconds": dice.uniform(-0.05, 0.8)}
+            row = conn.execute(_STATEMENTS[kind].format(table), arguments).fetchone()
+            if row:
+                self.log.append(Write(token, kind, table, key, row[0]))
+            if dice.random() < 0.1:  # commit late, after the supervisor has looked
+                self._stop_event.wait(dice.uniform(0, 0.4))
+            conn.execute("ROLLBACK" if dice.random() < 0.1 else "COMMIT")
+            if kind == "insert":
+                self._recent = [*self._recent[-7:], (table, key)]
+        except psycopg.Error as error:
+            if conn.closed:
+                raise psycopg.OperationalError from error
+            conn.execute("ROLLBACK")
+            # A hand-written DELETE would cause these too: the row has gone, or has just changed.
+            gone = error.sqlstate == "23503" and kind == "hold"
+            if not gone and not (error.sqlstate == "40001" and level != "READ COMMITTED"):
+                self.errors.append(f"{error.sqlstate} {error}")
