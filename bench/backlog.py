@@ -189,7 +189,9 @@ def growth(lab: Lab) -> Iterator[Result]:
                     cost,
                     made[size],
                     rows,
-                    under_snapshot if "old" in work else partial(by_supervisor, memory=memory[size]),
+                    under_snapshot
+                    if "old" in work
+                    else partial(by_supervisor, memory=memory[size]),
                 )
                 for size, rows in sizes.items()
             }
@@ -203,7 +205,9 @@ def growth(lab: Lab) -> Iterator[Result]:
     with ExitStack() as stack:
         peers = {}
         for closed in (400_000, 4_000_000):
-            script = table(rows, scattered=True, scope="WHERE status = 'open'", closed=lab.rows(closed))
+            script = table(
+                rows, scattered=True, scope="WHERE status = 'open'", closed=lab.rows(closed)
+            )
             template = stack.enter_context(lab.template(script))
             peers[str(closed)] = partial(cost, template, rows, by_call(TRANSITION))
         got = lab.in_turn(peers, min(lab.rounds, 3))
@@ -230,7 +234,8 @@ def footprint(lab: Lab) -> Iterator[Result]:
     yield Result("Audit per row, with a bigint key", f"{figure(audit / (rows // 2))} bytes", "", "")
     for work, seen in (("the first time", lookups[:1]), ("later", lookups[1:])):
         ours, theirs = (
-            f"{spread([ms for ms, _ in part], 'ms')}, {statistics.median(n for _, n in part):,.0f} buffers"
+            f"{spread([ms for ms, _ in part], 'ms')},"
+            f" {statistics.median(n for _, n in part):,.0f} buffers"
             for part in (seen, vacuumed)
         )
         yield Result(f"next_deadline after that delete, {work}", ours, "after vacuum", theirs)

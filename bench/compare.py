@@ -36,9 +36,12 @@ def _machine(lab: Lab) -> str:
     named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     version = lab.server.tool("postgres", "-V").split()[2]
     return (
-        f"PostgreSQL {version} on {os.cpu_count()} cores ({named[1] if named else platform.machine()})"
-        f" and {psutil.virtual_memory().total / 2**30:.0f} GiB, shared by the server and its clients."
-        f" Medians of {lab.rounds} rounds (growth: {min(lab.rounds, 3)}), with the range in brackets."
+        f"PostgreSQL {version} on {os.cpu_count()} cores"
+        f" ({named[1] if named else platform.machine()})"
+        f" and {psutil.virtual_memory().total / 2**30:.0f} GiB, shared by the server and its"
+        " clients."
+        f" Medians of {lab.rounds} rounds (growth: {min(lab.rounds, 3)}), with the range in"
+        " brackets."
     )
 
 

@@ -26,13 +26,20 @@ class Fixture:
 
 
 def _lapsing(title: str, column: str, written: str, deadline: str = "v", more: str = "") -> Fixture:
-    arguments = "only_when => $$status = 'open'$$, action => 'update', changes => $$status = 'expired'$$"
+    arguments = (
+        "only_when => $$status = 'open'$$, action => 'update', changes => $$status = 'expired'$$"
+    )
     return Fixture(title, column, written, f"$${deadline}$$, {arguments}{more}")
 
 
 _SHOWN = (
     _lapsing("Decisions", "timestamptz", "at"),
-    Fixture("Retention", "timestamptz", "at", "'v', after => '7 days', only_when => $$status IN ('open', 'dead')$$"),
+    Fixture(
+        "Retention",
+        "timestamptz",
+        "at",
+        "'v', after => '7 days', only_when => $$status IN ('open', 'dead')$$",
+    ),
 )
 _ZONE = ", time_zone => 'Europe/Berlin'"
 _TYPES = (
@@ -75,7 +82,9 @@ def _plan(conn: Connection, purpose: str, statement: str) -> str:
     conn.execute(f"DEALLOCATE ALL; PREPARE shown ({types}) AS {statement}")
     for _ in range(2):
         with conn.transaction(force_rollback=True):
-            lines = conn.execute(f"EXPLAIN (ANALYZE, BUFFERS) EXECUTE shown ({arguments})").fetchall()
+            lines = conn.execute(
+                f"EXPLAIN (ANALYZE, BUFFERS) EXECUTE shown ({arguments})"
+            ).fetchall()
     return "\n".join(line["QUERY PLAN"] for line in lines)
 
 

@@ -17,7 +17,9 @@ _SINCE = "SELECT max(query_start) FROM pg_stat_activity WHERE application_name =
 def _timers(name: str, *, policy: bool = True) -> str:
     return f"""CREATE TABLE {name} (id serial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
         CREATE INDEX ON {name} (expires_at) WHERE status = 'open';""" + (
-        f"SELECT pgttl.create_policy('{name}', 'expires_at' {backlog.TRANSITION});" if policy else ""
+        f"SELECT pgttl.create_policy('{name}', 'expires_at' {backlog.TRANSITION});"
+        if policy
+        else ""
     )
 
 
@@ -30,7 +32,9 @@ def _schedule(conn: Connection, name: str, offsets: list[float]) -> None:
 
 
 def _lags(conn: Connection, name: str, where: str = "true") -> list[float]:
-    time.sleep(float(value(conn, f"SELECT pgttl._seconds_until(max(expires_at)) FROM {name}")) + 0.1)
+    time.sleep(
+        float(value(conn, f"SELECT pgttl._seconds_until(max(expires_at)) FROM {name}")) + 0.1
+    )
     wait_until(conn, f"bool_and(status = 'expired') FROM {name}")
     query = f"""SELECT array_agg(date_part('epoch', pg_xact_commit_timestamp(xmin) - expires_at) * 1000)
         FROM {name} WHERE {where}"""
@@ -54,7 +58,10 @@ def _poll(dsn: str, stop: threading.Event) -> None:
 def lone(lab: Lab) -> Iterator[Result]:
     got: dict[str, list[list[float]]] = {"timers": [], "polled": []}
     stop = threading.Event()
-    with lab.database(_timers("timers") + _timers("polled", policy=False)) as conn, Supervisor(conn):
+    with (
+        lab.database(_timers("timers") + _timers("polled", policy=False)) as conn,
+        Supervisor(conn),
+    ):
         poller = threading.Thread(target=_poll, args=(conn.info.dsn, stop))
         poller.start()
         try:
@@ -134,8 +141,13 @@ def idle(lab: Lab) -> Iterator[Result]:
     seconds, count = max(60 * lab.scale, 2), max(lab.rows(50), 2)
     with ExitStack() as stack:
         template = stack.enter_context(lab.template(script))
-        one, *shards = [stack.enter_context(lab.database(template=template)) for _ in range(count + 1)]
-        alone, sharded = stack.enter_context(Supervisor(one)), stack.enter_context(Supervisor(*shards))
+        one, *shards = [
+            stack.enter_context(lab.database(template=template)) for _ in range(count + 1)
+        ]
+        alone, sharded = (
+            stack.enter_context(Supervisor(one)),
+            stack.enter_context(Supervisor(*shards)),
+        )
         admin = stack.enter_context(lab.admin(one))
         _settle_down(admin, one, *shards)
         admin.execute("ALTER SYSTEM SET log_statement = 'all'")

@@ -71,7 +71,9 @@ def _p99(lab: Lab, template: str, rows: int, drain: backlog.Drain) -> float:
     with lab.database(template=template) as conn, connect(conn.info.dsn) as other:
         backlog.warm(lab, conn)
         options = ("-c", 8, "-R", 1000, "-T", 600, "--log", "--log-prefix", prefix)
-        with subprocess.Popen(_pgbench(lab, conn, script, *options), stdout=subprocess.DEVNULL) as app:
+        with subprocess.Popen(
+            _pgbench(lab, conn, script, *options), stdout=subprocess.DEVNULL
+        ) as app:
             time.sleep(0.5)
             seconds = drain(other)
             ended = time.time()

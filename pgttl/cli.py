@@ -213,7 +213,9 @@ def _doctor(dsn: str, as_json: bool) -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @_dsn
 @_json
-@click.option("--dry-run", is_flag=True, help="Show the difference and the rows due; change nothing.")
+@click.option(
+    "--dry-run", is_flag=True, help="Show the difference and the rows due; change nothing."
+)
 @click.option("--prune", is_flag=True, help="Drop your policies that the file does not have.")
 def _apply(file: Path, dsn: str, as_json: bool, dry_run: bool, prune: bool) -> None:
     """Make the policies match a TOML file."""

@@ -18,7 +18,11 @@ FAST = {"fsync": "off", "autovacuum": "off", "wal_level": "logical", "timezone":
 _numbers = itertools.count()
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("PG") and "PGTTL" not in name]:

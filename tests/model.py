@@ -44,7 +44,9 @@ class Kind:
         if self.unit:
             return (moment - EPOCH) // MICROSECOND * PER_SECOND[self.unit] // 10**6
         clock = moment.replace(tzinfo=None)
-        return {"timestamp": clock, "date": clock.date(), "text": clock.isoformat()}.get(self.column, moment)
+        return {"timestamp": clock, "date": clock.date(), "text": clock.isoformat()}.get(
+            self.column, moment
+        )
 
     def read(self, stored):
         """The instant that a value names, or None for never."""

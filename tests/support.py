@@ -110,7 +110,9 @@ class Db:
     def table(self, due=0, later=0, extra=""):
         """The table t(id, expires_at), with that many rows due and then that many not."""
         self(f"CREATE TABLE t (id int PRIMARY KEY, expires_at timestamptz {extra})")
-        self(f"INSERT INTO t SELECT n, {PAST} + n * interval '1 us' FROM generate_series(1, {due}) n")
+        self(
+            f"INSERT INTO t SELECT n, {PAST} + n * interval '1 us' FROM generate_series(1, {due}) n"
+        )
         self(f"INSERT INTO t SELECT {due} + n, {FUTURE} FROM generate_series(1, {later}) n")
 
     def declare(self, relation="t", deadline="expires_at", **arguments):
@@ -153,7 +155,9 @@ class Db:
         return {row.finding: row for row in self.records("SELECT * FROM pgttl.doctor()")}
 
     def trigger(self, when, body, table="t", name="test_trigger", each="FOR EACH ROW"):
-        self(f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $f$ BEGIN {body} END $f$")
+        self(
+            f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $f$ BEGIN {body} END $f$"
+        )
         self(f"CREATE TRIGGER {name} {when} ON {table} {each} EXECUTE FUNCTION {name}()")
 
     def blocks(self, action, table="t"):

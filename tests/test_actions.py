@@ -22,7 +22,9 @@ def test_capture_records_values_and_keys_from_before_the_change(db):
 def test_the_first_transition_wins(db):
     db.table(due=3, extra=", state text DEFAULT 'open'")
     for name in ("a", "b"):
-        db.declare(name=name, only_when="state = 'open'", action="update", changes=f"state = '{name}'")
+        db.declare(
+            name=name, only_when="state = 'open'", action="update", changes=f"state = '{name}'"
+        )
     assert db.run() == 3
     assert db.rows("SELECT DISTINCT policy, state FROM pgttl.audit, t") == [("a", "a")]
 
@@ -42,7 +44,11 @@ def test_a_row_that_is_still_due_is_rolled_back_and_failing(db, undone_by):
 
 
 def test_archive_matches_columns_by_name(db):
-    db.table(due=2, later=1, extra=", note text DEFAULT 'x', twice int GENERATED ALWAYS AS (id * 2) STORED")
+    db.table(
+        due=2,
+        later=1,
+        extra=", note text DEFAULT 'x', twice int GENERATED ALWAYS AS (id * 2) STORED",
+    )
     db("""CREATE TABLE kept (moved_at timestamptz DEFAULT now(), twice int, note text,
           expires_at timestamptz, id bigint GENERATED ALWAYS AS IDENTITY (START 50))""")
     db.declare(action="archive", archive_to="kept")
@@ -148,7 +154,12 @@ def test_forced_row_security_is_an_error_and_never_nothing_due(db):
     db.declare()
     db("ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
     assert (db.run(), db.status().state) == (0, "broken")
-    for call in ("settle('t')", "next_deadline('t')", "preview('t')", """expire_if_due('t', '{"id":1}')"""):
+    for call in (
+        "settle('t')",
+        "next_deadline('t')",
+        "preview('t')",
+        """expire_if_due('t', '{"id":1}')""",
+    ):
         with pytest.raises(Exception, match=r"row security|may not expire"):
             db(f"SELECT pgttl.{call}")
     with refused("row security on public.t", hint="NO FORCE"):
@@ -192,7 +203,9 @@ def test_drop_partition_takes_whole_partitions_and_never_the_default(db, kind, a
     assert db.one("SELECT due FROM pgttl.preview('t')") == 2
     assert (db.run(), db.ids()) == (2, [-30, -4])
     audit = db.rows("SELECT key, action, data FROM pgttl.audit ORDER BY batch")
-    assert [row[:2] for row in audit] == [({"partition": f"public.{n}"}, "drop_partition") for n in ("older", "old")]
+    assert [row[:2] for row in audit] == [
+        ({"partition": f"public.{n}"}, "drop_partition") for n in ("older", "old")
+    ]
     assert audit[0][2]["to"] == audit[1][2]["from"]
     assert db.one("SELECT pgttl.next_deadline() BETWEEN now() + '3 days' AND now() + '7 days'")
 
@@ -210,7 +223,9 @@ def test_drop_partition_takes_whole_partitions_and_never_the_default(db, kind, a
         ("int", "(MINVALUE) TO (1000)", {"epoch_unit": "s"}, None),
     ],
 )  # fmt: skip
-def test_a_partition_is_due_only_when_every_row_that_it_could_hold_is(db, kind, bounds, arguments, due_at):
+def test_a_partition_is_due_only_when_every_row_that_it_could_hold_is(
+    db, kind, bounds, arguments, due_at
+):
     db(f"CREATE TABLE t (expires_at {kind}) PARTITION BY RANGE (expires_at)")
     db(f"CREATE TABLE part PARTITION OF t FOR VALUES FROM {bounds}")
     db.declare(action="drop_partition", **arguments)
@@ -272,7 +287,10 @@ def test_tasks_with_the_deadline_and_the_state_inside_json(db):
 
 def test_a_pass_stops_at_exactly_max_rows_per_pass(db):
     db("CREATE TABLE t (id int PRIMARY KEY, _expires_at bigint)")
-    db(f"INSERT INTO t SELECT n, extract(epoch FROM {PAST}) * 1000 FROM generate_series(1, 10500) n")
+    db(
+        f"INSERT INTO t SELECT n, extract(epoch FROM {PAST}) * 1000"
+        " FROM generate_series(1, 10500) n"
+    )
     db.declare("t", "_expires_at", epoch_unit="ms")
     db.configure(max_rows_per_pass=10000)
     assert (db.run(), db.run()) == (10000, 500)

@@ -123,6 +123,10 @@ def test_a_bad_file_changes_nothing_and_names_the_key(db, apply, old, new, named
 def test_files_as_people_save_them(apply):
     apply(FILE)
     windows = FILE.replace("\n", "\r\n")
-    for saved in (codecs.BOM_UTF8 + windows.encode(), windows.encode("utf-16"), FILE.replace("\n", "\r")):
+    for saved in (
+        codecs.BOM_UTF8 + windows.encode(),
+        windows.encode("utf-16"),
+        FILE.replace("\n", "\r"),
+    ):
         assert set(outcomes(apply(saved, "--json")).values()) == {"unchanged"}
     assert "line 1 is not UTF-8" in apply(FILE.encode("cp1252")).stderr

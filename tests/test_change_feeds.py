@@ -13,7 +13,9 @@ FUNCTIONS = ", ".join(map(ORIGIN.format, ("oid", "create", "session_setup", "ses
 
 def test_triggers_see_the_origin_only_during_settlement(db):
     db.table(due=3, later=2)
-    db.trigger("AFTER DELETE", "RAISE NOTICE '%', current_setting('pgttl.origin', true); RETURN NULL;")
+    db.trigger(
+        "AFTER DELETE", "RAISE NOTICE '%', current_setting('pgttl.origin', true); RETURN NULL;"
+    )
     db.declare()
     with db.conn.transaction():
         db("""SELECT pgttl.expire_if_due('t', '{"id": 1}'); DELETE FROM t WHERE id = 4""")
@@ -31,7 +33,8 @@ def slot(db, plugin):
         wait_for(lambda: admin.one("SHOW output_plugin_libraries") == plugin)
     admin("SELECT pg_create_logical_replication_slot('feed', %s, true)", plugin)
     return lambda *options: admin.column(
-        "SELECT data FROM pg_logical_slot_peek_changes('feed', NULL, NULL, VARIADIC %s)", list(options)
+        "SELECT data FROM pg_logical_slot_peek_changes('feed', NULL, NULL, VARIADIC %s)",
+        list(options),
     )
 
 
@@ -55,7 +58,10 @@ def test_each_batch_carries_a_message_and_can_be_dropped_by_origin(own_server):
     expiry, users = read()
     assert [change["kind"] for change in expiry] == ["delete", "delete", "message"]
     assert (expiry[2]["prefix"], expiry[2]["transactional"]) == ("pgttl", True)
-    assert json.loads(expiry[2]["content"]).items() >= {"origin": "ttl_expire", "policy": "t", "rows": 2}.items()
+    assert (
+        json.loads(expiry[2]["content"]).items()
+        >= {"origin": "ttl_expire", "policy": "t", "rows": 2}.items()
+    )
     assert [change["kind"] for change in users] == ["delete"]
     origin = db.one("SELECT pg_replication_origin_oid('ttl_expire')")
     assert read("filter-origins", str(origin)) == [users]
@@ -69,10 +75,14 @@ def test_a_logical_replica_gets_the_deletes_and_its_own_policy_is_woken(own_serv
         db.table()
     source.declare(only_when="id = 1")
     replica.declare(only_when="id = 2")
-    source.superuser()(f"GRANT EXECUTE ON FUNCTION {FUNCTIONS} TO app; CREATE PUBLICATION p FOR TABLE t")
+    source.superuser()(
+        f"GRANT EXECUTE ON FUNCTION {FUNCTIONS} TO app; CREATE PUBLICATION p FOR TABLE t"
+    )
     replica.supervise().asleep()
     link = source.superuser().dsn
-    replica.superuser()(f"CREATE SUBSCRIPTION s CONNECTION '{link}' PUBLICATION p WITH (copy_data = off)")
+    replica.superuser()(
+        f"CREATE SUBSCRIPTION s CONNECTION '{link}' PUBLICATION p WITH (copy_data = off)"
+    )
     source(f"INSERT INTO t SELECT generate_series(1, 3), {PAST}")
     wait_for(lambda: replica.ids() == [1, 3])
     assert cli("run", "--once", "--origin", "--dsn", source.dsn).returncode == 0

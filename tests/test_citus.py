@@ -13,7 +13,10 @@ from tests.support import FUTURE, PAST, Db, cli, refused, stays, wait_for
 pytestmark = [pytest.mark.slow]
 CITUS = {"shared_preload_libraries": "citus", "citus.enable_statistics_collection": "off"}
 CITUS |= {"citus.shard_count": 4, "citus.local_hostname": "127.0.0.1"}
-SPREAD = {"distributed": "create_distributed_table('t', 'id')", "reference": "create_reference_table('t')"}
+SPREAD = {
+    "distributed": "create_distributed_table('t', 'id')",
+    "reference": "create_reference_table('t')",
+}
 _numbers = itertools.count()
 
 
@@ -69,7 +72,9 @@ def test_update_with_a_composite_key_under_the_supervisor(db, spread):
     db(f"SELECT {SPREAD[spread]}")
     db(f"INSERT INTO t (id, part, expires_at) VALUES (1, 'a\"''', {PAST}), (1, 'b', {FUTURE})")
     db("INSERT INTO t (id, part, expires_at) VALUES (2, 'b', now() + interval '2 s')")
-    db.declare(only_when="status = 'open'", action="update", changes="status = 'x', closed_at = now()")
+    db.declare(
+        only_when="status = 'open'", action="update", changes="status = 'x', closed_at = now()"
+    )
     db.supervise().wait_for("settled", 2)
     keys = db.column("SELECT key FROM pgttl.audit ORDER BY batch")
     assert keys == [{"id": 1, "part": "a\"'"}, {"id": 2, "part": "b"}]
@@ -86,7 +91,9 @@ def test_update_with_a_composite_key_under_the_supervisor(db, spread):
     ],
 )
 @pytest.mark.parametrize("declared", ["before", "after"])
-def test_each_deadline_type_declared_before_or_after_distribution(db, kind, old, arguments, declared):
+def test_each_deadline_type_declared_before_or_after_distribution(
+    db, kind, old, arguments, declared
+):
     db(f"CREATE TABLE t (id int PRIMARY KEY, expires_at {kind})")
     for n, days in ((1, -60), (2, 60)):
         db(f"INSERT INTO t VALUES ({n}, {old.format(f'(now() + {days} * interval $$1 day$$)')})")

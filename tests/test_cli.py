@@ -115,7 +115,10 @@ def test_other_errors_are_one_line_too(db, bare):
 def on_terminal(arguments, until):
     reader, writer = pty.openpty()
     options = {"stdout": writer, "stderr": writer, "env": os.environ | {"TERM": "xterm"}}
-    with subprocess.Popen([*PGTTL, *arguments], **options) as process, open(reader, "rb", 0) as screen:
+    with (
+        subprocess.Popen([*PGTTL, *arguments], **options) as process,
+        open(reader, "rb", 0) as screen,
+    ):
         os.close(writer)
         seen = b""
         while not until(seen.decode(errors="ignore")):

@@ -92,8 +92,14 @@ def test_extreme_values_raise_nowhere_in_any_session(db, name):
     insert(writer, None, *never, *always)
     for settings in SESSIONS:
         db(settings)
-        assert db.one("SELECT due, no_deadline FROM pgttl.preview('t')") == (len(always), 1 + len(never))
-        assert (db.count("live"), db.one("SELECT state FROM pgttl.status") != "broken") == (1 + len(never), True)
+        assert db.one("SELECT due, no_deadline FROM pgttl.preview('t')") == (
+            len(always),
+            1 + len(never),
+        )
+        assert (db.count("live"), db.one("SELECT state FROM pgttl.status") != "broken") == (
+            1 + len(never),
+            True,
+        )
     supervisor = db.supervise()
     wait_for(lambda: db.count() == 1 + len(never))
     assert db.one("SELECT pgttl.next_deadline() IS NULL")
@@ -107,7 +113,10 @@ def test_extreme_values_raise_nowhere_in_any_session(db, name):
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/Denver"])
 def test_a_timestamp_in_utc_goes_the_same_from_any_zone(db, zone):
     db("CREATE TABLE t (id int, expires_at timestamp)")
-    db("INSERT INTO t SELECT n, timezone('UTC', now()) + n * interval '1 h' FROM unnest('{-1,1}'::int[]) n")
+    db(
+        "INSERT INTO t SELECT n, timezone('UTC', now()) + n * interval '1 h'"
+        " FROM unnest('{-1,1}'::int[]) n"
+    )
     db(f"SET TimeZone = '{zone}'")
     with refused("needs a time_zone", hint="time_zone => 'UTC'"):
         db.declare()

@@ -38,7 +38,10 @@ def test_the_supervisor_sends_and_logs_nothing_with_no_open_row(db, closed):
 
 
 def test_a_deadline_equal_to_now_is_due_and_a_microsecond_later_is_not(db):
-    db("INSERT INTO t VALUES (1, '2030-01-01 00:00:00.000005Z'), (2, '2030-01-01 00:00:00.000006Z')")
+    db(
+        "INSERT INTO t VALUES (1, '2030-01-01 00:00:00.000005Z'), (2, '2030-01-01"
+        " 00:00:00.000006Z')"
+    )
     assert db.settle_at("2030-01-01 00:00:00.000005Z") == 1
     assert expired(db) == [1]
 
@@ -136,7 +139,9 @@ def test_expire_now_wins_a_race_with_the_deadline(db):
     db(f"INSERT INTO t VALUES (1, {PAST})")
     other = db.session()
     with other.conn.transaction():
-        assert other.one("""SELECT pgttl.expire_now('t', '{"id": 1}', 'target_gone')""") == "settled"
+        assert (
+            other.one("""SELECT pgttl.expire_now('t', '{"id": 1}', 'target_gone')""") == "settled"
+        )
         assert db.run() == 0
     assert db.run() == 0
     assert db.column("SELECT reason FROM pgttl.audit") == ["target_gone"]
@@ -147,7 +152,9 @@ def test_expire_now_loses_a_race_with_the_deadline(db):
     other = db.session()
     with db.conn.transaction():
         assert db.settle() == 1
-        late = db.in_background(lambda: other.one("""SELECT pgttl.expire_now('t', '{"id":1}', 'x')"""))
+        late = db.in_background(
+            lambda: other.one("""SELECT pgttl.expire_now('t', '{"id":1}', 'x')""")
+        )
         db.wait_until_blocked(other)
     assert late.result() == "out_of_scope"
     assert db.column("SELECT reason FROM pgttl.audit") == ["ttl"]

@@ -173,7 +173,10 @@ def test_an_unknown_policy_is_an_error_unless_missing_ok(db):
 
 def test_the_declarers_search_path_stays_with_the_policy(db):
     db.table(due=2)
-    db("CREATE SCHEMA legal; CREATE TABLE legal.holds AS SELECT 1 AS id; CREATE TABLE holds (id int)")
+    db(
+        "CREATE SCHEMA legal; CREATE TABLE legal.holds AS SELECT 1 AS id;"
+        " CREATE TABLE holds (id int)"
+    )
     db("SET search_path = legal, public")
     db.declare(unless="t.id IN (SELECT id FROM holds)")
     driver = db.session()

@@ -33,16 +33,24 @@ def consume(db, handler, **options):
 
 
 def consumer_activity(db):
-    return db.rows("SELECT state, query_start FROM pg_stat_activity WHERE application_name = 'consumer'")
+    return db.rows(
+        "SELECT state, query_start FROM pg_stat_activity WHERE application_name = 'consumer'"
+    )
 
 
 def test_claim_ack_and_nack(db):
     fire(db, 1, 2, 3)
     first, second = db.records("SELECT * FROM pgttl.claim('s', 2)")
     assert first[1:] == ("t", {"id": 1}, {"repeats": True}, "update", "ttl")
-    assert db.one("SELECT pgttl.ack(%s), pgttl.nack(%s, '0')", first.receipt, second.receipt) == (True, True)
+    assert db.one("SELECT pgttl.ack(%s), pgttl.nack(%s, '0')", first.receipt, second.receipt) == (
+        True,
+        True,
+    )
     assert db.column("SELECT key -> 'id' FROM pgttl.claim('s') ORDER BY 1") == [2, 3]
-    assert db.one("SELECT pgttl.ack(%s), pgttl.nack(%s)", second.receipt, first.receipt) == (False, False)
+    assert db.one("SELECT pgttl.ack(%s), pgttl.nack(%s)", second.receipt, first.receipt) == (
+        False,
+        False,
+    )
     assert db.count("pgttl.claim('s')") == 0
 
 
@@ -74,7 +82,9 @@ def test_deletes_are_sent_only_on_request(db):
 def test_a_new_open_row_wakes_no_subscriber_and_an_expiry_does(db):
     seen = []
     consume(db, seen.append)
-    wait_for(lambda: db.count("pg_stat_activity WHERE query LIKE '%next_event(%' AND state = 'idle'"))
+    wait_for(
+        lambda: db.count("pg_stat_activity WHERE query LIKE '%next_event(%' AND state = 'idle'")
+    )
     before = consumer_activity(db)
     db(f"INSERT INTO t VALUES (1, {PAST}, false)")
     assert stays(lambda: consumer_activity(db)) == before
@@ -98,7 +108,10 @@ def test_a_failing_handler_undoes_nothing_and_blocks_no_other_event(db):
     wait_for(lambda: "events_piling_up" in db.findings())
     assert sorted(call for call in calls if call[0] > 1) == [(2, "idle"), (3, "idle")]
     assert db.audited() == [1, 2, 3]
-    assert db.one("SELECT key, last_error FROM pgttl.events") == ({"id": 1}, r"ValueError: no\x00good")
+    assert db.one("SELECT key, last_error FROM pgttl.events") == (
+        {"id": 1},
+        r"ValueError: no\x00good",
+    )
 
 
 def test_an_abandoned_event_returns_when_its_lease_ends_without_polling(db):
@@ -106,7 +119,9 @@ def test_an_abandoned_event_returns_when_its_lease_ends_without_polling(db):
     db("SELECT pgttl.claim('s', lease => '2 s')")
     seen = []
     consume(db, seen.append)
-    wait_for(lambda: db.count("pg_stat_activity WHERE query LIKE '%next_event(%' AND state = 'idle'"))
+    wait_for(
+        lambda: db.count("pg_stat_activity WHERE query LIKE '%next_event(%' AND state = 'idle'")
+    )
     stays(lambda: (consumer_activity(db), len(seen)), 0.5)
     wait_for(lambda: seen and db.count("pgttl.events") == 0, 5)
 

@@ -77,7 +77,9 @@ def test_a_stalled_connection_is_noticed(db, stack, noticed_by):
     relay = Relay(db.server.port)
     stack.callback(relay.close)
     dsn = f"{db.dsn} port={relay.port} options='-c statement_timeout=1000'"
-    supervisor = db.supervise(*(["--heartbeat", "0.5"] if noticed_by == "heartbeat" else []), dsn=dsn)
+    supervisor = db.supervise(
+        *(["--heartbeat", "0.5"] if noticed_by == "heartbeat" else []), dsn=dsn
+    )
     if noticed_by == "time limit":
         db("INSERT INTO t VALUES (0, now() + interval '1.5 s')")
         supervisor.asleep()
@@ -158,7 +160,9 @@ def test_supervisors_share_shards_and_losing_one_moves_only_its_own(own_server):
     others = [part for shard in shards[1:] for part in ("--dsn", shard.dsn)]
     others += ["--dsn", f"host=127.0.0.1 port={free_port()} dbname=down"]
     running = {node: shards[0].supervise(*others, "--node", node, role=None) for node in nodes}
-    query = "SELECT min(application_name), min(pid) FROM pg_stat_activity WHERE pid = pgttl._leader()"
+    query = (
+        "SELECT min(application_name), min(pid) FROM pg_stat_activity WHERE pid = pgttl._leader()"
+    )
 
     def led_by(nodes):
         leaders = [shard.one(query) for shard in shards]

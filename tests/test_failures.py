@@ -19,7 +19,9 @@ def test_a_referenced_row_fails_alone_and_goes_once_it_is_free(db, timing, drive
     db.declare()
     db.configure(retry_after="500 ms")
     assert getattr(db, drive)() == 4
-    assert db.rows("SELECT key, sqlstate, attempts FROM pgttl.failures") == [({"id": 3}, "23503", 1)]
+    assert db.rows("SELECT key, sqlstate, attempts FROM pgttl.failures") == [
+        ({"id": 3}, "23503", 1)
+    ]
     assert db.status()[:2] == ("failing", 1)
     assert db.one("SELECT pgttl.next_deadline() = retry_at FROM pgttl.failures")
     db("DELETE FROM child")
@@ -170,7 +172,10 @@ def test_very_wide_rows_are_archived_and_captured_whole(db):
     db("UPDATE t SET body = repeat(md5(id::text), 100000)")
     db.declare(action="archive", archive_to="kept", capture=["body"])
     assert db.run() == 40
-    assert db.count("kept JOIN pgttl.audit ON key -> 'id' = to_jsonb(id) AND data ->> 'body' = body") == 40
+    assert (
+        db.count("kept JOIN pgttl.audit ON key -> 'id' = to_jsonb(id) AND data ->> 'body' = body")
+        == 40
+    )
 
 
 @pytest.mark.slow

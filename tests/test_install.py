@@ -56,10 +56,13 @@ def next_release(tmp_path):
     with (root / "releases.txt").open("a") as file:
         file.write("9.0.0\n")
     (root / "migrations/9000_more.sql").write_text(
-        "CREATE TABLE pgttl._more (id serial PRIMARY KEY); ALTER TABLE pgttl._progress ADD more int;"
+        "CREATE TABLE pgttl._more (id serial PRIMARY KEY);"
+        " ALTER TABLE pgttl._progress ADD more int;"
     )
     path = root / "api/010_policies.sql"
-    text = path.read_text().replace("resume(policy text DEFAULT NULL)", "resume(policy text DEFAULT NULL, more int DEFAULT 0)")
+    text = path.read_text().replace(
+        "resume(policy text DEFAULT NULL)", "resume(policy text DEFAULT NULL, more int DEFAULT 0)"
+    )
     path.write_text(text.replace("FUNCTION pgttl.resume IS", "FUNCTION pgttl.resume(text, int) IS"))
     (root / "internal/370_uninstall.sql").unlink()
     return Sources(root)
@@ -110,7 +113,8 @@ def test_uninstall_asks_for_force_and_leaves_the_rows(db):
 @pytest.mark.parametrize(
     "mine",
     [
-        "ALTER TABLE t ADD mine timestamptz GENERATED ALWAYS AS (pgttl.plus(expires_at, '1 d')) STORED",
+        "ALTER TABLE t ADD mine timestamptz"
+        " GENERATED ALWAYS AS (pgttl.plus(expires_at, '1 d')) STORED",
         "CREATE INDEX mine ON t (pgttl.plus(expires_at, '1 day'))",
         "CREATE VIEW mine AS SELECT * FROM pgttl.audit",
         "CREATE VIEW mine AS SELECT * FROM live",
@@ -138,7 +142,13 @@ def extension_db(own_server, stack):
     root = stack.enter_context(tempfile.TemporaryDirectory())
     os.chmod(root, 0o755)
     for folder in (str(source), share, library):
-        shutil.copytree(folder, root + folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("bitcode"), ignore_dangling_symlinks=True)
+        shutil.copytree(
+            folder,
+            root + folder,
+            dirs_exist_ok=True,
+            ignore=shutil.ignore_patterns("bitcode"),
+            ignore_dangling_symlinks=True,
+        )
     db = own_server(installed=False, bindir=Path(root + str(source)))
     assert cli("install-extension", "--pg-config", db.server.bindir / "pg_config").returncode == 0
     return db
@@ -182,7 +192,9 @@ def test_a_wheel_installs_from_outside_the_checkout(bare, tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
-    where = subprocess.check_output([sys.executable, "-c", "import pgttl; print(pgttl)"], cwd=tmp_path / "site")
+    where = subprocess.check_output(
+        [sys.executable, "-c", "import pgttl; print(pgttl)"], cwd=tmp_path / "site"
+    )
     assert str(tmp_path).encode() in where
     assert cli("install", "--dsn", bare.dsn, cwd=tmp_path / "site").returncode == 0
     bare.table(due=1)

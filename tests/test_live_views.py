@@ -97,8 +97,12 @@ def test_a_live_view_respects_row_security(db):
 
 def test_two_copies_have_one_fingerprint_whether_or_not_they_have_swept(new_db):
     swept, behind = new_db(), new_db()
-    swept("CREATE TABLE t (id int, seen timestamptz DEFAULT '2020-01-01Z', _expires_at timestamptz)")
-    behind("CREATE TABLE t (_expires_at timestamptz, seen timestamptz DEFAULT '2020-01-01Z', id int)")
+    swept(
+        "CREATE TABLE t (id int, seen timestamptz DEFAULT '2020-01-01Z', _expires_at timestamptz)"
+    )
+    behind(
+        "CREATE TABLE t (_expires_at timestamptz, seen timestamptz DEFAULT '2020-01-01Z', id int)"
+    )
     behind("SET TimeZone = 'Asia/Tokyo'")
     for db, order in ((swept, "id"), (behind, "id DESC")):
         db(f"""INSERT INTO t (id, _expires_at) SELECT id, CASE WHEN id < 5 THEN {PAST} ELSE {FUTURE}

@@ -23,14 +23,18 @@ KINDS = st.one_of(
 # Month ends and clock changes, all past, so that CALL pgttl.run() finds them due.
 AWKWARD = [(2020, 1, 31), (2020, 2, 29), (2020, 3, 8), (2020, 3, 29), (2020, 10, 4), (2020, 10, 25)]
 MOMENTS = st.builds(
-    lambda day, minutes, micros: datetime(*day, tzinfo=timezone.utc)
-    + timedelta(minutes=minutes, microseconds=micros),
+    lambda day, minutes, micros: (
+        datetime(*day, tzinfo=timezone.utc) + timedelta(minutes=minutes, microseconds=micros)
+    ),
     st.sampled_from([*AWKWARD, (2200, 1, 1)]),
     st.integers(-4, 8).map(lambda n: n * 30) | st.integers(-3000, 3000),
     st.integers(-1, 1),
 )
 PERIODS = st.builds(
-    Period, st.sampled_from([0, 0, 1, 13]), st.sampled_from([0, 1, 30]), st.sampled_from([0, 1, 36 * 10**8])
+    Period,
+    st.sampled_from([0, 0, 1, 13]),
+    st.sampled_from([0, 1, 30]),
+    st.sampled_from([0, 1, 36 * 10**8]),
 )
 SHAPES = [
     "CREATE TABLE t ({}, PRIMARY KEY (id))",
@@ -49,7 +53,11 @@ POLICIES = st.fixed_dictionaries(
     }
 )
 ROWS = st.fixed_dictionaries(
-    {"at": st.none() | MOMENTS, "state": st.sampled_from(["a", "b", None]), "held": st.sampled_from([False, False, True, None])}
+    {
+        "at": st.none() | MOMENTS,
+        "state": st.sampled_from(["a", "b", None]),
+        "held": st.sampled_from([False, False, True, None]),
+    }
 )
 NAMES = st.sampled_from(["p", "q"])
 IDS = st.integers(1, 12)
@@ -60,7 +68,13 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.db, self.rows, self.policies, self.paused, self.audit = db, {}, {}, set(), []
 
-    @initialize(kind=KINDS, shape=st.sampled_from(SHAPES), rows=st.dictionaries(IDS, ROWS, min_size=4), policy=POLICIES, size=st.sampled_from([1, 3, 100]))
+    @initialize(
+        kind=KINDS,
+        shape=st.sampled_from(SHAPES),
+        rows=st.dictionaries(IDS, ROWS, min_size=4),
+        policy=POLICIES,
+        size=st.sampled_from([1, 3, 100]),
+    )
     def create(self, kind, shape, rows, policy, size):
         self.kind, self.inherits = kind, "INHERITS" in shape
         self.since = self.db.one("SELECT coalesce(max(batch), 0) FROM pgttl.batches")
@@ -143,15 +157,21 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def agrees(self):
         query = "SELECT id, at, state, held FROM t ORDER BY id"
-        assert self.db.rows(query) == [(k, *map(r.get, ("at", "state", "held"))) for k, r in sorted(self.rows.items())]
-        audit = self.db.rows("SELECT policy, data -> 'id' FROM pgttl.audit WHERE batch > %s", self.since)
+        assert self.db.rows(query) == [
+            (k, *map(r.get, ("at", "state", "held"))) for k, r in sorted(self.rows.items())
+        ]
+        audit = self.db.rows(
+            "SELECT policy, data -> 'id' FROM pgttl.audit WHERE batch > %s", self.since
+        )
         assert sorted(audit) == sorted(self.audit)
         for name in self.policies.keys() - self.paused:
             first = self.db.one("SELECT pgttl.next_deadline(%s)", name)
             assert first == min(self.deadlines(name), default=None)
         now = datetime.now(timezone.utc)
         hiding = [name for name, policy in self.policies.items() if policy["action"] != "update"]
-        hidden = {k for k, r in self.rows.items() for n in hiding if (self.due_at(n, r) or now) < now}
+        hidden = {
+            k for k, r in self.rows.items() for n in hiding if (self.due_at(n, r) or now) < now
+        }
         assert self.db.ids("live") == sorted(self.rows.keys() - hidden)
 
 

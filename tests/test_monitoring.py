@@ -85,7 +85,13 @@ def test_metrics_by_policy_and_a_scrape_runs_no_query(served):
     }  # fmt: skip
     assert {name: found[name] for name in expected} == expected
     assert found["pgttl_lag_seconds_sum"] >= 3599
-    stays(lambda: (listener.ask("/healthz")[0], bool(listener.metrics()), listener.supervisor.last_statement()))
+    stays(
+        lambda: (
+            listener.ask("/healthz")[0],
+            bool(listener.metrics()),
+            listener.supervisor.last_statement(),
+        )
+    )
     served("SELECT pgttl.drop_policy(%s)", NAME)
     wait_for(lambda: "pgttl_failing_rows" not in listener.metrics())
 
@@ -103,7 +109,10 @@ def test_health_shows_a_database_that_is_down(served):
     down = f"host=127.0.0.1 port={free_port()} dbname=down"
     listener = Listener(served, "--dsn", down, env={"PGTTL_TOKEN": "open-sesame"})
     status, body = listener.ask("/healthz")
-    assert (status, json.loads(body)["databases"]) == (503, {label(served.dsn): "leading", label(down): "connecting"})
+    assert (status, json.loads(body)["databases"]) == (
+        503,
+        {label(served.dsn): "leading", label(down): "connecting"},
+    )
     path = f"/policies/{quote(NAME, safe='')}"
     assert listener.ask(path)[0] == 400
     assert listener.ask(f"{path}?database={quote(label(served.dsn))}")[0] == 200

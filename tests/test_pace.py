@@ -24,7 +24,10 @@ def test_a_policys_setting_beats_the_databases_and_null_resets(db):
 def test_min_interval_grows_with_the_period(db, after, seconds):
     db.table()
     db.declare(after=after)
-    assert db.one("SELECT min_interval, poll_every FROM pgttl.policies") == (timedelta(0, seconds), None)
+    assert db.one("SELECT min_interval, poll_every FROM pgttl.policies") == (
+        timedelta(0, seconds),
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,9 @@ def test_the_end_of_a_notify_window_reads_again(db):
     db.supervise().asleep()
     db("INSERT INTO t VALUES (1, now())")
     written = db.one("SELECT expires_at FROM t")
-    assert wait_for(lambda: db.column("SELECT settled_at FROM pgttl.audit"))[0] - written >= timedelta(0, 1)
+    assert wait_for(lambda: db.column("SELECT settled_at FROM pgttl.audit"))[
+        0
+    ] - written >= timedelta(0, 1)
 
 
 def test_a_pause_with_a_duration_reads_nothing_and_ends_by_itself(db):
@@ -85,7 +90,10 @@ def test_a_pause_with_a_duration_reads_nothing_and_ends_by_itself(db):
     db("SELECT pgttl.pause('t', '2.5 s')")
     ends = db.one("SELECT pgttl.next_deadline()")
     db.supervise()
-    assert stays(lambda: (db.status().state, db.one("SELECT is_called FROM looks")), 0.4) == ("paused", False)
+    assert stays(lambda: (db.status().state, db.one("SELECT is_called FROM looks")), 0.4) == (
+        "paused",
+        False,
+    )
     assert wait_for(lambda: db.column("SELECT settled_at FROM pgttl.audit"))[0] >= ends
 
 
@@ -130,7 +138,9 @@ def test_nothing_goes_outside_the_run_window(db):
     db.supervise().assert_quiet()
     assert (db.run(), db.settle(), db.status().overdue_by) == (0, 0, None)
     assert db.one(f"SELECT pgttl.next_deadline() BETWEEN now() + '58 min' AND {FUTURE}")
-    db.configure(run_window=db.one(f"SELECT to_char({PAST}, 'HH24:MI-') || to_char({FUTURE}, 'HH24:MI')"))
+    db.configure(
+        run_window=db.one(f"SELECT to_char({PAST}, 'HH24:MI-') || to_char({FUTURE}, 'HH24:MI')")
+    )
     wait_for(lambda: db.ids() == [])
 
 

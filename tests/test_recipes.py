@@ -112,7 +112,10 @@ def test_djangos_sessions_with_its_orm_and_migrations(db, tmp_path):
 @pytest.mark.slow
 def test_node_postgres(db):
     modules = ROOT / "tests/node_modules"
-    need(shutil.which("node") and (modules / "pg").exists(), "node-postgres (npm install --prefix tests)")
+    need(
+        shutil.which("node") and (modules / "pg").exists(),
+        "node-postgres (npm install --prefix tests)",
+    )
     db.table(due=2, later=2)
     url = f"postgresql://app@127.0.0.1:{db.server.port}/{db.name}"
     env = os.environ | {"NODE_PATH": str(modules), "DATABASE_URL": url}

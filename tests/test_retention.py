@@ -109,7 +109,10 @@ def test_counts_keeps_no_key_anywhere(db):
     db("SELECT pgttl.subscribe('s', emit_deletes => true)")
     assert db.one("""SELECT pgttl.expire_if_due('t', '{"id": "hunter1"}')""") == "settled"
     assert db.run() == 1
-    assert db.column("SELECT key FROM pgttl.audit UNION ALL SELECT key FROM pgttl.failures") == [None] * 3
+    assert (
+        db.column("SELECT key FROM pgttl.audit UNION ALL SELECT key FROM pgttl.failures")
+        == [None] * 3
+    )
     assert "hunter" not in db.tool("pg_dump", "--data-only", "-n", "pgttl*", db.dsn)
     with refused("capture names a key column"):
         db.declare(audit="counts", capture=["id"], replace=True)

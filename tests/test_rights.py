@@ -71,7 +71,9 @@ def test_each_level_can_do_its_part_and_no_more(db, alice, level, may, sees):
 
 def test_the_declarer_can_do_all_but_the_installers_part(alice):
     for kind, calls in CALLS.items():
-        assert {call: allowed(alice, call) for call in calls} == dict.fromkeys(calls, kind != "install")
+        assert {call: allowed(alice, call) for call in calls} == dict.fromkeys(
+            calls, kind != "install"
+        )
 
 
 def test_private_objects_give_another_owner_nothing(db, alice):
@@ -96,7 +98,10 @@ def test_private_objects_give_another_owner_nothing(db, alice):
         assert not allowed(bob, call), call
     bob("SELECT pgttl._clear_home(1), pgttl._retry_now(1), pgttl._make_gate(1)")
     bob("UPDATE pgttl._droppable_policies SET dropped_at = now() WHERE id = 1")
-    bob("UPDATE pgttl._own_policies SET paused_until = 'infinity' WHERE id = 1; SELECT pgttl.pause()")
+    bob(
+        "UPDATE pgttl._own_policies SET paused_until = 'infinity' WHERE id = 1;"
+        " SELECT pgttl.pause()"
+    )
     with refused("is on another table|taken"):
         bob.declare("u", name="t", replace=True)
     assert (alice.status().state, alice.ids()) == ("failing", [2, 3])
@@ -116,7 +121,9 @@ def test_a_policy_and_its_triggers_run_as_the_declarer_whoever_drives(db):
     alice, driver = db.role("alice", "owner"), db.role("driver", "driver")
     alice.table(due=1)
     alice("CREATE TABLE seen (who name, zone text, path text)")
-    note = "INSERT INTO seen SELECT user, current_setting('TimeZone'), current_setting('search_path');"
+    note = (
+        "INSERT INTO seen SELECT user, current_setting('TimeZone'), current_setting('search_path');"
+    )
     alice.trigger("AFTER DELETE", f"{note} RETURN NULL;")
     alice("""CREATE CONSTRAINT TRIGGER late AFTER DELETE ON t INITIALLY DEFERRED FOR EACH ROW
              EXECUTE FUNCTION test_trigger()""")
@@ -145,7 +152,9 @@ def test_a_drivers_deferred_trigger_never_runs_as_the_declarer(db, alice):
               AS $$ BEGIN RAISE NOTICE '%', current_user; RETURN NULL; END $$;
               CREATE CONSTRAINT TRIGGER who AFTER INSERT ON bait INITIALLY DEFERRED FOR EACH ROW
               EXECUTE FUNCTION pg_temp.who()""")
-    driver("BEGIN; INSERT INTO bait DEFAULT VALUES; SELECT pgttl_owner_1.run_1('turn', '{}'); COMMIT")
+    driver(
+        "BEGIN; INSERT INTO bait DEFAULT VALUES; SELECT pgttl_owner_1.run_1('turn', '{}'); COMMIT"
+    )
     assert (driver.notices, alice.ids()) == ([driver.user], [2, 3])
 
 
@@ -227,7 +236,13 @@ def test_every_grant_is_listed_even_under_default_privileges(bare):
     }
     closed = """SELECT proname FROM pg_proc WHERE pronamespace = 'pgttl'::regnamespace
         AND NOT has_function_privilege(oid, 'EXECUTE') ORDER BY 1"""
-    assert greedy.column(closed) == ["_make_home", "_on_batch", "_set_gate", "_set_promise", "_uninstall"]
+    assert greedy.column(closed) == [
+        "_make_home",
+        "_on_batch",
+        "_set_gate",
+        "_set_promise",
+        "_uninstall",
+    ]
     bare.table(due=1)
     bare.declare()
     assert greedy.count("pgttl.policies") == 0

@@ -54,7 +54,9 @@ def test_a_column_that_takes_the_deadlines_name_expires_nothing(db, wake):
     ],
 )
 def test_changing_a_column_in_use_breaks_the_policy(db, column, change, cause):
-    db.table(due=1, extra=", scoped int DEFAULT 1, guarded int DEFAULT 1, changed int, captured int")
+    db.table(
+        due=1, extra=", scoped int DEFAULT 1, guarded int DEFAULT 1, changed int, captured int"
+    )
     arguments = {
         "only_when": "scoped = 1", "unless": "guarded = 0", "capture": ["captured"], "wake": "poll",
         "action": "update", "changes": "expires_at = NULL, changed = 2",
@@ -144,10 +146,16 @@ def test_a_dropped_index_or_disabled_trigger_is_repaired_by_declaring_again(db):
 
 def populate(db):
     """Policies of several kinds with audit, failures, events and settings, on shifted attnums."""
-    db("CREATE TABLE t (junk int, id int PRIMARY KEY, expires_at timestamptz); ALTER TABLE t DROP junk")
+    db(
+        "CREATE TABLE t (junk int, id int PRIMARY KEY, expires_at timestamptz);"
+        " ALTER TABLE t DROP junk"
+    )
     db("CREATE TABLE docs (id int PRIMARY KEY, doc jsonb); CREATE TABLE kept (LIKE docs)")
     db("CREATE TABLE gone (expires_at timestamptz); CREATE TABLE child (id int REFERENCES t)")
-    db(f"INSERT INTO t VALUES (1, {PAST}), (2, {PAST}), (3, {FUTURE}); INSERT INTO child VALUES (2)")
+    db(
+        f"INSERT INTO t VALUES (1, {PAST}), (2, {PAST}), (3, {FUTURE});"
+        " INSERT INTO child VALUES (2)"
+    )
     db.declare()
     db.declare("docs", "doc ->> 'at'", action="archive", archive_to="kept")
     db.declare("gone")
@@ -166,7 +174,9 @@ def stored(db):
 def assert_works(db):
     assert [db.status(name).state for name in ("docs", "gone")] == ["ok", "broken"]
     db.supervise().asleep()
-    db(f"""INSERT INTO t VALUES (4, {PAST}); INSERT INTO docs VALUES (5, '{{"at": "2000-01-01"}}')""")
+    db(
+        f"""INSERT INTO t VALUES (4, {PAST}); INSERT INTO docs VALUES (5, '{{"at": "2000-01-01"}}')"""
+    )
     wait_for(lambda: db.audited() == [1, 4, 5])
     assert (db.ids("live"), db.ids("kept"), db.status().settled_total) == ([3], [5], 2)
     assert db.count("pgttl.failures") == 1

@@ -164,14 +164,17 @@ def test_a_large_backlog_goes_in_heap_order_with_a_backdated_row(db, tree):
           + (n * 7919::bigint % 240000) * interval '1 ms' FROM generate_series(1, 240000) n""")
     db.trigger(
         "AFTER INSERT",
-        "IF NEW.batch = 12 THEN INSERT INTO public.t VALUES (0, '2000-01-01'); END IF; RETURN NULL;",
+        "IF NEW.batch = 12 THEN INSERT INTO public.t VALUES (0, '2000-01-01'); END IF;"
+        " RETURN NULL;",
         table="pgttl._batches",
     )
     assert db.run() == 160001
     assert db.one("SELECT count(*), bool_and(id % 3 = 2) FROM t") == (80000, True)
     assert db.one("SELECT count(DISTINCT key), count(*) FROM pgttl.audit") == (160001, 160001)
     assert db.one("SELECT max(row_count) FROM pgttl.batches") <= 10000
-    spans = "SELECT max((key ->> 'id')::int) - min((key ->> 'id')::int) FROM pgttl.audit GROUP BY batch"
+    spans = (
+        "SELECT max((key ->> 'id')::int) - min((key ->> 'id')::int) FROM pgttl.audit GROUP BY batch"
+    )
     assert sorted(db.column(spans))[5] < 40000
 
 
@@ -265,6 +268,8 @@ def test_expire_if_due_waits_for_the_row_and_judges_its_newest_version(db):
     other = db.session()
     with db.conn.transaction():
         db(f"UPDATE t SET expires_at = {FUTURE}")
-        answer = db.in_background(lambda: other.one("""SELECT pgttl.expire_if_due('t', '{"id":1}')"""))
+        answer = db.in_background(
+            lambda: other.one("""SELECT pgttl.expire_if_due('t', '{"id":1}')""")
+        )
         db.wait_until_blocked(other)
     assert answer.result() == "not_due"

@@ -68,7 +68,10 @@ DEADLINES = {
     "timestamptz": ({}, ["v <= $1"]),
     "timestamp": ({"time_zone": "UTC"}, ["pgttl._from_local(v, 'UTC') <= $1"]),
     "date": ({"time_zone": "UTC"}, ["pgttl._from_date(v, 'UTC') <= $1"]),
-    "bigint": ({"epoch_unit": "s"}, ["v > 0", "v <= CAST(floor(pgttl._to_epoch($1, 1)) AS bigint)"]),
+    "bigint": (
+        {"epoch_unit": "s"},
+        ["v > 0", "v <= CAST(floor(pgttl._to_epoch($1, 1)) AS bigint)"],
+    ),
     "text": ({}, ["pgttl._from_iso(v, CAST('UTC' AS text)) <= $1"]),
 }
 ACTIONS = [
@@ -92,10 +95,18 @@ def test_every_statement_parses_and_each_change_carries_the_whole_due_test(db, k
     arguments, deadline_test = DEADLINES[kind]
     for action in ACTIONS:
         for unless in (None, "id = 3 OR id = 4"):
-            scope = {"name": "t", "only_when": "id = 1 OR id = 2", "unless": unless, "replace": True}
+            scope = {
+                "name": "t",
+                "only_when": "id = 1 OR id = 2",
+                "unless": unless,
+                "replace": True,
+            }
             db.declare("t", "v", **arguments, **action, **scope)
             changes = Changes(action["action"])
-            for statement in [*db.column("SELECT statement FROM pgttl.explain('t')"), db.one(RANGED)]:
+            for statement in [
+                *db.column("SELECT statement FROM pgttl.explain('t')"),
+                db.one(RANGED),
+            ]:
                 (parsed,) = pglast.parse_sql(statement)
                 if action["action"] != "call" or "handle" in statement:
                     changes(parsed)

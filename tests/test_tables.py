@@ -41,12 +41,17 @@ def test_any_key_or_none(db, columns, values, key):
     assert db.one("SELECT audit FROM pgttl.policies") == ("keys" if key else "counts")
 
 
-@pytest.mark.parametrize("name", ["expiresAt", "a b.c", "Größe 期限", 'it\'s "%s" $1 $$ \\', "mark", "order"])
+@pytest.mark.parametrize(
+    "name", ["expiresAt", "a b.c", "Größe 期限", 'it\'s "%s" $1 $$ \\', "mark", "order"]
+)
 @pytest.mark.parametrize("action", ["delete", "update", "archive"])
 def test_odd_names_stay_names(db, name, action):
     quoted = db.one("SELECT quote_ident(%s)", name)
     table, key = f"{quoted}.{quoted}", db.one("SELECT quote_ident(%s)", name + "!")
-    db(f"CREATE SCHEMA {quoted}; CREATE TABLE {table} ({key} int PRIMARY KEY, {quoted} timestamptz)")
+    db(
+        f"CREATE SCHEMA {quoted}; CREATE TABLE {table} ({key} int PRIMARY KEY, {quoted}"
+        " timestamptz)"
+    )
     db(f"CREATE TABLE kept (LIKE {table}); INSERT INTO {table} VALUES (1, {PAST}), (2, {FUTURE})")
     extra = {"update": {"changes": f"{quoted} = NULL"}, "archive": {"archive_to": "kept"}}
     arguments = {"only_when": f"{key} > 0", "unless": f"{quoted}.{key} = 9", "capture": [name]}
@@ -112,7 +117,10 @@ def test_partitions_may_come_and_go(db):
 
 def test_an_update_may_move_a_row_to_another_partition(db):
     db("CREATE TABLE t (id int, state text, expires_at timestamptz) PARTITION BY LIST (state)")
-    db("CREATE TABLE a PARTITION OF t FOR VALUES IN ('open'); CREATE TABLE b PARTITION OF t DEFAULT")
+    db(
+        "CREATE TABLE a PARTITION OF t FOR VALUES IN ('open');"
+        " CREATE TABLE b PARTITION OF t DEFAULT"
+    )
     db(f"INSERT INTO t VALUES (1, 'open', {PAST}), (2, 'open', {FUTURE})")
     db.declare(only_when="state = 'open'", action="update", changes="state = 'closed'")
     assert (db.run(), db.ids("a"), db.ids("b")) == (1, [2], [1])
@@ -208,7 +216,10 @@ def test_a_large_table_waits_for_its_index(db, create, concurrently):
     statements = re.findall(r"^(.*);$", db.notices[-1], re.M)
     assert sum("CREATE INDEX CONCURRENTLY" in s for s in statements) == concurrently
     assert (db.status().state, db.run(), db.settle(), built(db)) == ("needs_index", 0, 0, [])
-    assert db.findings()["missing_index"].remedy.split(";\n") == [*statements[:-1], statements[-1] + ";"]
+    assert db.findings()["missing_index"].remedy.split(";\n") == [
+        *statements[:-1],
+        statements[-1] + ";",
+    ]
     db.configure(poll_every="200 ms")
     db.supervise()
     for statement in statements:
@@ -253,7 +264,10 @@ def test_reuse_never_builds(db):
 @pytest.mark.parametrize("drive", ["run", "settle"])
 def test_none_sweeps_the_heap_and_polls(db, create, drive):
     db(create)
-    db("INSERT INTO t SELECT n, now() + (n % 2 - 0.5) * interval '1 day' FROM generate_series(1, 9000) n")
+    db(
+        "INSERT INTO t SELECT n, now() + (n % 2 - 0.5) * interval '1 day'"
+        " FROM generate_series(1, 9000) n"
+    )
     db.declare(index="none")
     assert (db.one("SELECT wake FROM pgttl.policies"), built(db)) == ("poll", [])
     assert sum(iter(getattr(db, drive), 0)) == 4500
@@ -267,7 +281,14 @@ def test_rows_without_a_deadline_are_kept_and_counted(db):
     db.declare(only_when="id > 0", unless="id = 1")
     assert "ON DELETE CASCADE: falls on public.child" in db.notices[-1]
     oldest = db.one("SELECT expires_at FROM t WHERE id = 2")
-    assert db.one("SELECT * FROM pgttl.preview('t')") == (3, 1, 7, 2, oldest, ["falls on public.child"])
+    assert db.one("SELECT * FROM pgttl.preview('t')") == (
+        3,
+        1,
+        7,
+        2,
+        oldest,
+        ["falls on public.child"],
+    )
     assert (db.run(), db.ids()) == (3, [-1, 1, 5, 6, 7])
 
 

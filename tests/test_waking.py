@@ -108,7 +108,9 @@ def partitioned(db):
         ("partition", "READ COMMITTED"),
     ],
 )
-def test_a_silent_writer_that_commits_after_the_supervisor_has_looked(partitioned, write, isolation):
+def test_a_silent_writer_that_commits_after_the_supervisor_has_looked(
+    partitioned, write, isolation
+):
     db = partitioned
     supervisor = db.supervise()
     db("INSERT INTO t VALUES (1, now() + interval '1.5 s')")

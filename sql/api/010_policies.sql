@@ -15,7 +15,7 @@ CREATE OR REPLACE FUNCTION pgttl.create_policy(
     time_zone text DEFAULT NULL,
     epoch_unit text DEFAULT NULL,
     audit text DEFAULT 'keys',
-    capture text [] DEFAULT NULL,
+    capture text[] DEFAULT NULL,
     wake text DEFAULT NULL,
     index text DEFAULT 'auto',
     paused boolean DEFAULT FALSE,

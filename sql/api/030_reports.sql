@@ -1,4 +1,5 @@
--- The views and reports.
+-- The views and reports. The order of their columns is public, so no linter may sort it.
+-- sqlfluff:exclude_rules:ST06
 
 CREATE OR REPLACE VIEW pgttl.policies AS
 SELECT
@@ -27,7 +28,7 @@ SELECT
     s.max_rows_per_pass,
     s.min_interval,
     s.notify_window,
-    pgttl._poll_every(ROW(p.*), s.poll_every, FALSE) AS poll_every,
+    pgttl._poll_every(row(p.*), s.poll_every, FALSE) AS poll_every,
     s.retry_after,
     s.max_rows_per_second,
     s.max_replica_lag,
@@ -129,7 +130,7 @@ COMMENT ON VIEW pgttl.failures IS 'Due rows that could not be settled, up to 1,0
 CREATE OR REPLACE FUNCTION pgttl.preview(policy text)
 RETURNS TABLE (
     due bigint, held bigint, in_scope bigint, no_deadline bigint, oldest_due timestamptz,
-    cascades text []
+    cascades text[]
 )
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT * FROM jsonb_to_record(pgttl._call(pgttl._find(policy, 'watch'), 'preview')) AS x (

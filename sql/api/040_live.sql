@@ -1,7 +1,7 @@
 -- Reads that never show a due row.
 
 CREATE OR REPLACE FUNCTION pgttl.create_live_view(
-    relation regclass, name text, hide text [] DEFAULT NULL
+    relation regclass, name text, hide text[] DEFAULT NULL
 )
 RETURNS regclass LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

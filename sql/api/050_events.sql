@@ -61,7 +61,7 @@ COMMENT ON FUNCTION pgttl.unsubscribe IS 'Drops a subscription with its unacknow
 CREATE OR REPLACE FUNCTION pgttl._lock_events(
     slot tid, for_subscription bigint, moment timestamptz, most integer
 )
-RETURNS bigint [] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+RETURNS bigint[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF NOT pgttl._take_request(slot, for_subscription, 'claim') THEN
         RETURN '{}';

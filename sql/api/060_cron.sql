@@ -74,7 +74,8 @@ BEGIN
 END
 $$;
 
-COMMENT ON FUNCTION pgttl.unschedule_cron IS 'Removes the pg_cron job, and ends a running tick. False if there was none.';
+COMMENT ON FUNCTION pgttl.unschedule_cron IS
+'Removes the pg_cron job, and ends a running tick. False if there was none.';
 
 CREATE OR REPLACE PROCEDURE pgttl.cron_tick()
 LANGUAGE plpgsql AS $$

@@ -36,7 +36,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._examine_database(statuses pgttl.status [])
+CREATE OR REPLACE FUNCTION pgttl._examine_database(statuses pgttl.status[])
 RETURNS SETOF jsonb LANGUAGE sql AS $$
     -- A pass within the hour, with nothing overdue, is taken for someone's own scheduler.
     SELECT pgttl._finding(

@@ -1,5 +1,7 @@
 -- Who may see and change which rows of pgttl's tables. Other roles reach the tables only through
--- these views, whose conditions are evaluated as the role that uses them.
+-- these views, whose conditions are evaluated as the role that uses them. They have all
+-- the columns of their tables, whatever a migration adds.
+-- sqlfluff:exclude_rules:AM04
 
 CREATE OR REPLACE FUNCTION pgttl._is_installer(who name DEFAULT current_user)
 RETURNS boolean LANGUAGE sql STABLE
@@ -69,14 +71,16 @@ RETURNS boolean LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                          AND NOT has_column_privilege(relation, a.attnum, 'UPDATE'))
 $$;
 
-CREATE OR REPLACE VIEW pgttl._own_policies WITH (security_barrier) AS
+CREATE OR REPLACE VIEW pgttl._own_policies WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._policies
-WHERE pgttl._owns(home)
-WITH CHECK OPTION;
+WHERE pgttl._owns(home);
 
 -- A table's owner may drop any policy on it, which matters once the table has changed hands.
 CREATE OR REPLACE VIEW pgttl._droppable_policies WITH (security_barrier) AS
-SELECT id, dropped_at FROM pgttl._policies
+SELECT
+    id,
+    dropped_at
+FROM pgttl._policies
 WHERE
     pgttl._owns(home)
     OR (pgttl._has_level('owner') AND pgttl._owns_table(pgttl._relation(home, id)));
@@ -91,32 +95,39 @@ WHERE
         AND has_any_column_privilege(pgttl._relation(home, id), 'SELECT')
     );
 
-CREATE OR REPLACE VIEW pgttl._own_settings WITH (security_barrier) AS
+CREATE OR REPLACE VIEW pgttl._own_settings WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._settings AS x
 WHERE
     pgttl._is_installer()
-    OR EXISTS (SELECT FROM pgttl._policies AS p WHERE p.id = x.policy_id AND pgttl._owns(p.home))
-WITH CHECK OPTION;
+    OR EXISTS (
+        SELECT FROM pgttl._policies AS p
+        WHERE p.id = x.policy_id AND pgttl._owns(p.home)
+    );
 
-CREATE OR REPLACE VIEW pgttl._own_progress WITH (security_barrier) AS
+CREATE OR REPLACE VIEW pgttl._own_progress WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._progress AS x
-WHERE EXISTS (SELECT FROM pgttl._policies AS p WHERE p.id = x.policy_id AND pgttl._owns(p.home))
-WITH CHECK OPTION;
+WHERE EXISTS (
+    SELECT FROM pgttl._policies AS p
+    WHERE p.id = x.policy_id AND pgttl._owns(p.home)
+);
 
-CREATE OR REPLACE VIEW pgttl._own_failures WITH (security_barrier) AS
+CREATE OR REPLACE VIEW pgttl._own_failures WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._failures AS x
-WHERE EXISTS (SELECT FROM pgttl._policies AS p WHERE p.id = x.policy_id AND pgttl._owns(p.home))
-WITH CHECK OPTION;
+WHERE EXISTS (
+    SELECT FROM pgttl._policies AS p
+    WHERE p.id = x.policy_id AND pgttl._owns(p.home)
+);
 
-CREATE OR REPLACE VIEW pgttl._own_batches WITH (security_barrier) AS
+CREATE OR REPLACE VIEW pgttl._own_batches WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._batches AS x
-WHERE EXISTS (SELECT FROM pgttl._policies AS p WHERE p.id = x.policy_id AND pgttl._owns(p.home))
-WITH CHECK OPTION;
+WHERE EXISTS (
+    SELECT FROM pgttl._policies AS p
+    WHERE p.id = x.policy_id AND pgttl._owns(p.home)
+);
 
-CREATE OR REPLACE VIEW pgttl._own_subscriptions WITH (security_barrier) AS
+CREATE OR REPLACE VIEW pgttl._own_subscriptions WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._subscriptions
-WHERE pgttl._owns(home)
-WITH CHECK OPTION;
+WHERE pgttl._owns(home);
 
 CREATE OR REPLACE VIEW pgttl._claimable_subscriptions WITH (security_barrier) AS
 SELECT * FROM pgttl._subscriptions
@@ -125,12 +136,14 @@ WHERE pgttl._has_level('user') OR pgttl._owns(home);
 -- Row security would do this too, but fails pg_dump for a role that only reads all data.
 CREATE OR REPLACE VIEW pgttl._claimable_events WITH (security_barrier) AS
 SELECT * FROM pgttl._events AS e
-WHERE EXISTS (SELECT FROM pgttl._claimable_subscriptions AS s WHERE s.id = e.subscription_id);
+WHERE EXISTS (
+    SELECT FROM pgttl._claimable_subscriptions AS s
+    WHERE s.id = e.subscription_id
+);
 
-CREATE OR REPLACE VIEW pgttl._own_drivers WITH (security_barrier) AS
+CREATE OR REPLACE VIEW pgttl._own_drivers WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._drivers
-WHERE pgttl._has_level('driver')
-WITH CHECK OPTION;
+WHERE pgttl._has_level('driver');
 
 CREATE OR REPLACE FUNCTION pgttl._may_request(policy_id bigint, operation text)
 RETURNS boolean LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -149,14 +162,20 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE VIEW pgttl._allowed_requests WITH (security_barrier) AS
-SELECT r.ctid AS slot, r.subject_id, r.operation FROM pgttl._requests AS r
+CREATE OR REPLACE VIEW pgttl._allowed_requests WITH (security_barrier, check_option = cascaded) AS
+SELECT
+    r.ctid AS slot,
+    r.subject_id,
+    r.operation
+FROM pgttl._requests AS r
 WHERE CASE
     WHEN r.operation = 'claim'
-        THEN EXISTS (SELECT FROM pgttl._claimable_subscriptions AS s WHERE s.id = r.subject_id)
+        THEN EXISTS (
+            SELECT FROM pgttl._claimable_subscriptions AS s
+            WHERE s.id = r.subject_id
+        )
     ELSE pgttl._may_request(r.subject_id, r.operation)
-END
-WITH CHECK OPTION;
+END;
 
 -- Found by ctid: reading an index would give SERIALIZABLE callers conflicts with each other.
 CREATE OR REPLACE FUNCTION pgttl._take_request(slot tid, subject bigint, for_operation text)

@@ -21,8 +21,8 @@ END
 $$;
 
 -- Qualified names, or an enum would look changed under another search_path.
-CREATE OR REPLACE FUNCTION pgttl._column_types(relation regclass, names text [])
-RETURNS text [] LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION pgttl._column_types(relation regclass, names text[])
+RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN ARRAY(
         SELECT (SELECT format_type(a.atttypid, -1) FROM pg_attribute AS a
@@ -33,7 +33,7 @@ $$;
 
 -- The keys that name one row, best first: the primary key, then unique keys without NULLs.
 CREATE OR REPLACE FUNCTION pgttl._unique_keys(relation regclass)
-RETURNS SETOF text [] LANGUAGE plpgsql STABLE AS $$
+RETURNS SETOF text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT k.names
@@ -59,14 +59,14 @@ RETURNS SETOF pg_catalog.pg_constraint LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._cascades(relation regclass)
-RETURNS text [] LANGUAGE sql STABLE AS $$
+RETURNS text[] LANGUAGE sql STABLE AS $$
     SELECT ARRAY(SELECT format('%I on %s', c.conname, pgttl._name(c.conrelid))
                  FROM pgttl._incoming_keys(relation) AS c WHERE c.confdeltype = 'c' ORDER BY 1)
 $$;
 
 -- Archiving must lose nothing: no column, no precision, and no child row.
 CREATE OR REPLACE FUNCTION pgttl._archive_columns(p pgttl._policies, t pgttl._target)
-RETURNS text [] LANGUAGE plpgsql STABLE AS $$
+RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     archive CONSTANT text := pgttl._name(p.archive_to);
     lost text;

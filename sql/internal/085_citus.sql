@@ -31,7 +31,7 @@ $$;
 
 -- The functions that a due test can call, which the workers need too; each after those it calls.
 CREATE OR REPLACE FUNCTION pgttl._worker_functions()
-RETURNS regproc [] LANGUAGE sql STABLE AS $$
+RETURNS regproc[] LANGUAGE sql STABLE AS $$
     SELECT '{pgttl._plus_far, pgttl.plus, pgttl._from_local, pgttl._from_date, pgttl._from_epoch,
              pgttl._to_epoch, pgttl._cutoff, pgttl._from_iso}'::regproc[]
 $$;

@@ -156,7 +156,7 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._audited_key(p pgttl._policies, t pgttl._target)
-RETURNS text [] LANGUAGE sql IMMUTABLE AS $$
+RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN p.audit = 'keys' THEN t.key_columns END
 $$;
 

@@ -1,6 +1,6 @@
 -- Finding, building and releasing the index that a policy walks.
 
-CREATE OR REPLACE FUNCTION pgttl._size(tables oid [])
+CREATE OR REPLACE FUNCTION pgttl._size(tables oid[])
 RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT coalesce(sum(pg_relation_size(t)), 0) FROM unnest(tables) AS t);
@@ -8,7 +8,7 @@ END
 $$;
 
 -- Are these tables of the tree small enough to index while writes wait, or to read whole?
-CREATE OR REPLACE FUNCTION pgttl._is_small(t pgttl._target, tables oid [])
+CREATE OR REPLACE FUNCTION pgttl._is_small(t pgttl._target, tables oid[])
 RETURNS boolean LANGUAGE sql AS $$
     SELECT CASE WHEN t.distributed THEN pgttl._has_few_rows(t.relation)
                 ELSE pgttl._size(tables) <= 8 * 1024 * 1024 END
@@ -75,7 +75,7 @@ $$;
 
 -- The tables of the tree with no index to walk or, if "exact", none that holds the scope alone.
 CREATE OR REPLACE FUNCTION pgttl._unindexed(p pgttl._policies, t pgttl._target, exact boolean)
-RETURNS oid [] LANGUAGE plpgsql AS $$
+RETURNS oid[] LANGUAGE plpgsql AS $$
 DECLARE
     members oid[] := t.leaves;
 BEGIN
@@ -117,7 +117,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._index_statements(
     p pgttl._policies, t pgttl._target, online boolean
 )
-RETURNS text [] LANGUAGE plpgsql AS $$
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     lacking CONSTANT oid[] := pgttl._unindexed(p, t, p.index = 'auto');
     manner CONSTANT text := CASE WHEN online THEN 'CONCURRENTLY ' ELSE '' END;
@@ -173,7 +173,7 @@ END
 $$;
 
 -- Drops the indexes with these tags, but hands one to another policy that has come to rely on it.
-CREATE OR REPLACE FUNCTION pgttl._release_indexes(p pgttl._policies, tags text [])
+CREATE OR REPLACE FUNCTION pgttl._release_indexes(p pgttl._policies, tags text[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     relation CONSTANT regclass := pgttl._relation(p.home, p.id);

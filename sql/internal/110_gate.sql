@@ -31,7 +31,7 @@ $$;
 -- The triggers' WHEN conditions. They run as the writer and must never raise, so nothing is added
 -- to the row's value, and a writer who may not read the gate notifies instead.
 CREATE OR REPLACE FUNCTION pgttl._trigger_conditions(
-    p pgttl._policies, new_row text [], old_row text [], OUT on_insert text, OUT on_update text
+    p pgttl._policies, new_row text[], old_row text[], OUT on_insert text, OUT on_update text
 )
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -101,7 +101,7 @@ $$;
 
 -- The open transactions that have read the gate: each keeps a lock on it until it ends.
 CREATE OR REPLACE FUNCTION pgttl._gate_readers(p pgttl._policies)
-RETURNS text [] LANGUAGE plpgsql AS $$
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     gate CONSTANT regclass := pgttl._gate(p);
 BEGIN

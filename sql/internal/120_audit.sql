@@ -1,7 +1,7 @@
 -- Recording a batch, and all that follows from the record: totals, events, and trimming.
 
 CREATE OR REPLACE FUNCTION pgttl._batch_rows(
-    row_count integer, key_columns text [], keys json, data json
+    row_count integer, key_columns text[], keys json, data json
 )
 RETURNS TABLE (key jsonb, data jsonb) LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN cardinality(key_columns) = 1 THEN jsonb_build_object(key_columns[1], r.key)

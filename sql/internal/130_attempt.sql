@@ -4,7 +4,7 @@
 -- Rows of one leaf table. Raises unless each row that it set out to change is changed and done with.
 -- The user's triggers and routines run in here, and are planned in the usual way.
 CREATE OR REPLACE FUNCTION pgttl._apply(
-    p pgttl._policies, t pgttl._target, moment timestamptz, leaf oid, tids tid [], keys text [],
+    p pgttl._policies, t pgttl._target, moment timestamptz, leaf oid, tids tid[], keys text[],
     locking boolean
 )
 RETURNS pgttl._change LANGUAGE plpgsql SET plan_cache_mode = auto AS $$

@@ -56,7 +56,7 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._failing(p pgttl._policies, retry_later_than timestamptz)
-RETURNS text [] LANGUAGE plpgsql AS $$
+RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(SELECT f.locator FROM pgttl._own_failures AS f
                  WHERE f.policy_id = p.id AND f.retry_at > retry_later_than);

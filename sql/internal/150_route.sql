@@ -32,7 +32,7 @@ EXCEPTION WHEN OTHERS THEN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._blocks(tables oid [])
+CREATE OR REPLACE FUNCTION pgttl._blocks(tables oid[])
 RETURNS bigint LANGUAGE sql AS $$
     SELECT pgttl._size(tables) / current_setting('block_size')::integer
 $$;
@@ -41,7 +41,7 @@ $$;
 -- that part the lapsed ones into runs of 30,000.
 CREATE OR REPLACE FUNCTION pgttl._sample(
     p pgttl._policies, table_sql text, blocks bigint, moment timestamptz,
-    OUT lapsed bigint, OUT total bigint, OUT stops timestamptz []
+    OUT lapsed bigint, OUT total bigint, OUT stops timestamptz[]
 )
 LANGUAGE plpgsql AS $$
 BEGIN

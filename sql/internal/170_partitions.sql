@@ -43,7 +43,7 @@ $$;
 -- The partitions that will ever be dropped: not the default one, none without an upper bound, and
 -- none that could hold an epoch of zero or below, which means never.
 CREATE OR REPLACE FUNCTION pgttl._partitions(p pgttl._policies, t pgttl._target)
-RETURNS TABLE (member oid, locator text, bounds text [], due_at timestamptz)
+RETURNS TABLE (member oid, locator text, bounds text[], due_at timestamptz)
 LANGUAGE sql STABLE AS $$
     SELECT * FROM (
         SELECT c.oid, 'partition-' || c.oid, b.bounds, CASE

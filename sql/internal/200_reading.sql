@@ -3,7 +3,7 @@
 -- The first eligible row's due time, with no lower bound: a bound kept between passes would hide
 -- backdated rows. Index-only scans are off since the visibility map would cost a third buffer.
 CREATE OR REPLACE FUNCTION pgttl._first_due(
-    p pgttl._policies, t pgttl._target, g pgttl._progress, skip text []
+    p pgttl._policies, t pgttl._target, g pgttl._progress, skip text[]
 )
 RETURNS timestamptz LANGUAGE plpgsql
 SET enable_sort = off SET enable_bitmapscan = off SET enable_indexonlyscan = off

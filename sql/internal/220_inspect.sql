@@ -15,10 +15,22 @@ SELECT
     g.retry_at,
     pgttl._shown_error(p.home, g.error_sqlstate, g.error_message) AS error,
     g.overflow_rows
-    + (SELECT count(*) FROM pgttl._failures AS f WHERE f.policy_id = p.id) AS failing_rows,
-    (SELECT min(f.sqlstate) FROM pgttl._failures AS f WHERE f.policy_id = p.id) AS row_sqlstate,
-    (SELECT sum(y.settled) FROM pgttl._tallies AS y WHERE y.policy_id = p.id)::bigint AS settled,
-    (SELECT max(b.settled_at) FROM pgttl._batches AS b WHERE b.policy_id = p.id) AS last_batch_at
+    + (
+        SELECT count(*) FROM pgttl._failures AS f
+        WHERE f.policy_id = p.id
+    ) AS failing_rows,
+    (
+        SELECT min(f.sqlstate) FROM pgttl._failures AS f
+        WHERE f.policy_id = p.id
+    ) AS row_sqlstate,
+    (
+        SELECT sum(y.settled) FROM pgttl._tallies AS y
+        WHERE y.policy_id = p.id
+    )::bigint AS settled,
+    (
+        SELECT max(b.settled_at) FROM pgttl._batches AS b
+        WHERE b.policy_id = p.id
+    ) AS last_batch_at
 FROM pgttl._policies AS p
 LEFT JOIN pgttl._progress AS g ON p.id = g.policy_id
 WHERE pgttl._may_watch(p.home);
@@ -34,7 +46,10 @@ SELECT
 FROM pgttl._policies AS p
 WHERE
     pgttl._may_drive(p.home)
-    AND (p.dropped_at IS NULL OR EXISTS (SELECT FROM pgttl._batches AS b WHERE b.policy_id = p.id));
+    AND (p.dropped_at IS NULL OR EXISTS (
+        SELECT FROM pgttl._batches AS b
+        WHERE b.policy_id = p.id
+    ));
 
 CREATE OR REPLACE FUNCTION pgttl._advisory_locks(purpose text)
 RETURNS TABLE (pid integer, objid oid, mode text) LANGUAGE sql AS $$

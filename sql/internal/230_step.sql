@@ -84,8 +84,8 @@ $$;
 -- Arms the gate for the next deadline, behind a barrier. A writer may have read the old value,
 -- stayed silent, and not yet committed. So when the gate moves later or leaves the disarmed state,
 -- note who has read it, and only then read the deadline again; and look once more as each ends.
-CREATE OR REPLACE FUNCTION pgttl._arm(p pgttl._policies, work_at timestamptz, writers text [])
-RETURNS text [] LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgttl._arm(p pgttl._policies, work_at timestamptz, writers text[])
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     armed CONSTANT bigint := pgttl._gate_value(p, work_at);
 BEGIN

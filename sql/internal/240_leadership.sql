@@ -33,7 +33,7 @@ RETURNS void LANGUAGE sql AS $$
 $$;
 
 -- Is there a pass before the leader's promise, in one of the policies that have notified?
-CREATE OR REPLACE FUNCTION pgttl._leader_missed(heard bigint [])
+CREATE OR REPLACE FUNCTION pgttl._leader_missed(heard bigint[])
 RETURNS boolean LANGUAGE sql AS $$
     SELECT EXISTS (
         SELECT FROM pgttl._roster AS r, pgttl._inspect(r.id, false) AS seen, pgttl._health AS h,
@@ -47,7 +47,7 @@ $$;
 -- A follower's check. An idle leader sends nothing, so a frozen one shows only by missing work.
 -- Then it is pinged, and deposed if it does not answer. The follower keeps the memo between checks,
 -- and empties it on hearing the answer.
-CREATE OR REPLACE FUNCTION pgttl._follow(memo jsonb, heard bigint [], rank integer)
+CREATE OR REPLACE FUNCTION pgttl._follow(memo jsonb, heard bigint[], rank integer)
 RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     leader CONSTANT integer := pgttl._leader();

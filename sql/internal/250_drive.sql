@@ -41,7 +41,7 @@ $$;
 -- A policy that finishes early is looked at again meanwhile, so a backlog delays no deadline.
 -- A tick has "stay_until": pace decides when its passes begin, and it waits for those before then.
 CREATE OR REPLACE PROCEDURE pgttl._drive(
-    ids bigint [], stop_at timestamptz, stay_until timestamptz, INOUT settled bigint
+    ids bigint[], stop_at timestamptz, stay_until timestamptz, INOUT settled bigint
 )
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -103,7 +103,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE PROCEDURE pgttl._trim_all(ids bigint [], stop_at timestamptz)
+CREATE OR REPLACE PROCEDURE pgttl._trim_all(ids bigint[], stop_at timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
     id bigint;

@@ -46,7 +46,7 @@ RETURNS void LANGUAGE sql STRICT AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._deparse_index(index_id regclass)
-RETURNS text [] LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS text[] LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT ARRAY[CASE WHEN i.indexprs IS NULL THEN pg_get_indexdef(i.indexrelid, 1, false)
                       ELSE '(' || pg_get_expr(i.indexprs, i.indrelid) || ')' END,
                  '(' || pg_get_expr(i.indpred, i.indrelid) || ')']
@@ -54,7 +54,7 @@ RETURNS text [] LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._columns_used(catalog regclass, object_id oid, relation regclass)
-RETURNS text [] LANGUAGE sql AS $$
+RETURNS text[] LANGUAGE sql AS $$
     SELECT ARRAY(SELECT DISTINCT a.attname::text FROM pg_catalog.pg_depend AS d
                  JOIN pg_catalog.pg_attribute AS a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
                  WHERE d.classid = catalog AND d.objid = object_id AND d.refobjid = relation
@@ -64,7 +64,7 @@ $$;
 -- {deadline, scope, their columns...}, as PostgreSQL renders them with "prefix" before each column.
 -- An index on an empty copy of the table takes only what is immutable and about the row alone.
 CREATE OR REPLACE FUNCTION pgttl._render(p pgttl._policies, relation regclass, prefix text)
-RETURNS text [] LANGUAGE plpgsql AS $$
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     scratch CONSTANT text := format('%I.%I', p.home, p.row_name);
     token CONSTANT text := 'c' || replace(gen_random_uuid()::text, '-', '');
@@ -112,7 +112,7 @@ $$;
 
 -- The table's columns that "changes" and "unless" name.
 CREATE OR REPLACE FUNCTION pgttl._other_columns(p pgttl._policies, relation regclass, from_sql text)
-RETURNS text [] LANGUAGE plpgsql AS $$
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     scratch CONSTANT text := format('%I.scratch()', p.home);
     used text[] := '{}';

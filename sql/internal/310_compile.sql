@@ -83,7 +83,7 @@ RETURNS boolean LANGUAGE sql STABLE AS $$
                      AND NOT a.attisdropped)
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._check_columns(label text, relation regclass, names text [])
+CREATE OR REPLACE FUNCTION pgttl._check_columns(label text, relation regclass, names text[])
 RETURNS void LANGUAGE sql AS $$
     SELECT pgttl._refuse(true, '42703',
         format('%s names %L, which is not a column of %s', label, left(n, 100), pgttl._name(relation)),
@@ -111,7 +111,8 @@ BEGIN
         WHEN found_type = ANY ('{float4,float8}'::regtype[]) THEN 'float8'
         WHEN found_type = 'numeric'::regtype THEN 'numeric' END;
     is_number := p.deadline_type IN ('bigint', 'float8', 'numeric');
-    PERFORM pgttl._refuse(x.wrong, '22023', format('the deadline''s type is %s, which %s', found_type, x.problem), x.fix)
+    PERFORM pgttl._refuse(x.wrong, '22023',
+        format('the deadline''s type is %s, which %s', found_type, x.problem), x.fix)
     FROM (VALUES
         (p.deadline_type IS NULL, 'is not a time',
          'Use a timestamp, a date, an epoch number or ISO 8601 text. Take text out of JSON with ->>.'),

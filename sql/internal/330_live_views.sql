@@ -49,7 +49,7 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._define_live_view(
-    relation regclass, view_name text, head text, options text [], skip_broken boolean
+    relation regclass, view_name text, head text, options text[], skip_broken boolean
 )
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -78,8 +78,8 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._shown_columns(relation regclass, hide text [])
-RETURNS text [] LANGUAGE sql STABLE AS $$
+CREATE OR REPLACE FUNCTION pgttl._shown_columns(relation regclass, hide text[])
+RETURNS text[] LANGUAGE sql STABLE AS $$
     SELECT ARRAY(SELECT a.attname::text FROM pg_catalog.pg_attribute AS a
                  WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped
                    AND a.attname::text <> ALL (hide || '_expires_at'::text) ORDER BY a.attnum)

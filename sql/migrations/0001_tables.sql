@@ -6,7 +6,7 @@
 CREATE TABLE pgttl._levels (
     owner boolean PRIMARY KEY,
     driver boolean,
-    "user" boolean,
+    "user" boolean, -- noqa: RF06
     monitor boolean
 );
 

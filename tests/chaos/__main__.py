@@ -20,7 +20,9 @@ def main(faults, seed):
         cron = value(conn, "SELECT count(*) FROM pg_available_extensions WHERE name = 'pg_cron'")
     with ExitStack() as stack:
         broken, rows, done = Chaos(stack, seed, cron=cron).run(faults)
-    click.echo(f"{rows} rows, {'with' if cron else 'without'} pg_cron, {faults} faults: {dict(done)}")
+    click.echo(
+        f"{rows} rows, {'with' if cron else 'without'} pg_cron, {faults} faults: {dict(done)}"
+    )
     for promise, examples in broken.items():
         click.echo(f"BROKEN, {promise}: {len(examples)}, like {examples[:3]}")
     click.echo("A promise was broken." if broken else "Every promise was kept.")

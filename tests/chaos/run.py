@@ -67,7 +67,9 @@ class Chaos:
     def freeze(self):
         process = self._dice.choice(self._supervisors).process
         process.send_signal(signal.SIGSTOP)
-        thaw = threading.Timer(self._dice.choice([0.5, 2, 9]), process.send_signal, [signal.SIGCONT])
+        thaw = threading.Timer(
+            self._dice.choice([0.5, 2, 9]), process.send_signal, [signal.SIGCONT]
+        )
         thaw.daemon = True
         thaw.start()
 
@@ -87,8 +89,12 @@ class Chaos:
 
     def promote(self):
         """A clean switchover, so that no commit is lost, to a standby that takes over the port."""
-        standby = self._stack.enter_context(Server(self._settings, tcp=True, standby_of=self.server))
-        self._wait("EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming')", 30, "postgres")
+        standby = self._stack.enter_context(
+            Server(self._settings, tcp=True, standby_of=self.server)
+        )
+        self._wait(
+            "EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming')", 30, "postgres"
+        )
         self.server.stop()
         standby.stop()
         standby.port = self.server.port
@@ -112,12 +118,19 @@ class Chaos:
 
     def wait_until_led(self):
         wait_for(lambda: self.db.status("sessions").driver)
-        wait_for(lambda: self.db.count("pg_sequences WHERE sequencename ~ 'gate' AND last_value > 0") == 3)
+        wait_for(
+            lambda: (
+                self.db.count("pg_sequences WHERE sequencename ~ 'gate' AND last_value > 0") == 3
+            )
+        )
 
     def _tick(self, stop):
         """pg_cron ticks once a minute, which a short run would hardly meet."""
         while self._cron and not stop.wait(2):
-            with suppress(Exception), connect(self.db.dsn + " options='-c statement_timeout=2000'") as conn:
+            with (
+                suppress(Exception),
+                connect(self.db.dsn + " options='-c statement_timeout=2000'") as conn,
+            ):
                 conn.execute("CALL pgttl.cron_tick()")
 
     def run(self, count, *, seconds=0, patience=30):
