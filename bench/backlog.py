@@ -36,8 +36,10 @@ def table(rows: int, *, scattered: bool, scope: str = "", closed: int = 0) -> st
         FROM generate_series(1, {closed}) AS n;
         SET work_mem = '1GB';
         INSERT INTO t SELECT n, now() + place * interval '1 ms'
-            + CASE WHEN place <= {rows // 2} THEN -1 ELSE 1 END * interval '1 day', 'open', md5(n::text)
-        FROM (SELECT n, {order} AS place FROM generate_series(1, {rows}::bigint) AS n) AS x ORDER BY n;
+            + CASE WHEN place <= {rows // 2} THEN -1 ELSE 1 END * interval '1 day',
+            'open', md5(n::text)
+        FROM (SELECT n, {order} AS place FROM generate_series(1, {rows}::bigint) AS n) AS x
+        ORDER BY n;
         RESET work_mem;
         ALTER TABLE t ADD PRIMARY KEY (id);
         CREATE INDEX ON t (expires_at) {scope}"""
@@ -138,7 +140,8 @@ def partitions(lab: Lab) -> Iterator[Result]:
                 """CREATE EXTENSION pg_partman;
                 INSERT INTO part_config (parent_table, control, partition_type, partition_interval,
                     datetime_string, retention, retention_keep_table, retention_keep_index)
-                VALUES ('public.t', 'expires_at', 'native', '1 day', 'YYYY_MM_DD', '5 days', false, false)"""
+                VALUES ('public.t', 'expires_at', 'native', '1 day', 'YYYY_MM_DD', '5 days',
+                    false, false)"""
             )
             return timed(lambda: admin.execute("SELECT drop_partition_time('public.t')"))
 

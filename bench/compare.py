@@ -35,13 +35,12 @@ def _machine(lab: Lab) -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     version = lab.server.tool("postgres", "-V").split()[2]
+    processor = named[1] if named else platform.machine()
+    memory = psutil.virtual_memory().total / 2**30
     return (
-        f"PostgreSQL {version} on {os.cpu_count()} cores"
-        f" ({named[1] if named else platform.machine()})"
-        f" and {psutil.virtual_memory().total / 2**30:.0f} GiB, shared by the server and its"
-        " clients."
-        f" Medians of {lab.rounds} rounds (growth: {min(lab.rounds, 3)}), with the range in"
-        " brackets."
+        f"PostgreSQL {version} on {os.cpu_count()} cores ({processor}) and {memory:.0f} GiB,"
+        f" shared by the server and its clients.\nMedians of {lab.rounds} rounds"
+        f" (growth: {min(lab.rounds, 3)}), with the range in brackets."
     )
 
 

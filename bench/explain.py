@@ -47,16 +47,24 @@ _TYPES = (
     _lapsing("date", "date", "at", more=_ZONE),
     _lapsing("after => '1 month'", "timestamptz", "at", more=", after => '1 month'"),
     *(
-        _lapsing(f"epoch {unit}, {kind}", kind, f"extract(epoch FROM at) * {scale}", more=f", epoch_unit => '{unit}'")
+        _lapsing(
+            f"epoch {unit}, {kind}",
+            kind,
+            f"extract(epoch FROM at) * {scale}",
+            more=f", epoch_unit => '{unit}'",
+        )
         for unit, scale, kind in (
-            ("s", 1, "float8"), ("ms", 1e3, "bigint"), ("us", 1e6, "numeric"), ("ns", 1e9, "bigint"),
+            ("s", 1, "float8"),
+            ("ms", 1e3, "bigint"),
+            ("us", 1e6, "numeric"),
+            ("ns", 1e9, "bigint"),
         )
     ),
     _lapsing("ISO 8601 text", "text", "to_json(at) #>> '{}'"),
     _lapsing("ISO 8601 in JSON", "jsonb", "jsonb_build_object('at', at)", "v ->> 'at'"),
     _lapsing("domain", "moment", "at"),
     _lapsing("pgttl.plus", "timestamptz", "at", "pgttl.plus(v, id * interval '1 s')"),
-)  # fmt: skip
+)
 
 
 def _build(conn: Connection, fixture: Fixture, closed: int) -> None:
@@ -67,7 +75,8 @@ def _build(conn: Connection, fixture: Fixture, closed: int) -> None:
         SELECT pgttl.create_policy('t', {fixture.policy});
         INSERT INTO t SELECT n, CASE n WHEN 0 THEN 'open' ELSE 'closed' END, {fixture.written}
         FROM generate_series(0, {closed}) AS n,
-        LATERAL (SELECT now() + CASE n WHEN 0 THEN interval '2 days' ELSE -n * interval '1 min' END) AS x (at)"""
+        LATERAL (SELECT now() + CASE n WHEN 0 THEN interval '2 days' ELSE -n * interval '1 min' END)
+            AS x (at)"""
     )
     conn.execute("VACUUM ANALYZE t")
 

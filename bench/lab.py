@@ -86,7 +86,7 @@ class Lab:
             yield name
 
     def in_turn(self, peers: Mapping[str, Callable[[], float]], rounds: int = 0) -> Samples:
-        """Each round runs every peer once, and starts with the next, so that drift hits all alike."""
+        """Each round runs every peer once and starts with the next, so drift hits all alike."""
         samples: Samples = {name: [] for name in peers}
         names = list(peers)
         for start in range(rounds or self.rounds):

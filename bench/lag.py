@@ -11,16 +11,18 @@ from bench.lab import Lab, Result, Supervisor, percentile, versus, wait_until
 from pgttl._connection import Connection, connect, value
 
 _MIN_INTERVAL_MS = [100.0]
-_SINCE = "SELECT max(query_start) FROM pg_stat_activity WHERE application_name = 'pgttl' AND pid <> ALL (%s)"
+_SINCE = """SELECT max(query_start) FROM pg_stat_activity
+    WHERE application_name = 'pgttl' AND pid <> ALL (%s)"""
 
 
 def _timers(name: str, *, policy: bool = True) -> str:
-    return f"""CREATE TABLE {name} (id serial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
-        CREATE INDEX ON {name} (expires_at) WHERE status = 'open';""" + (
-        f"SELECT pgttl.create_policy('{name}', 'expires_at' {backlog.TRANSITION});"
-        if policy
-        else ""
-    )
+    script = f"""
+        CREATE TABLE {name} (
+            id serial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
+        CREATE INDEX ON {name} (expires_at) WHERE status = 'open';"""
+    if policy:
+        script += f"SELECT pgttl.create_policy('{name}', 'expires_at' {backlog.TRANSITION});"
+    return script
 
 
 def _schedule(conn: Connection, name: str, offsets: list[float]) -> None:
@@ -36,7 +38,8 @@ def _lags(conn: Connection, name: str, where: str = "true") -> list[float]:
         float(value(conn, f"SELECT pgttl._seconds_until(max(expires_at)) FROM {name}")) + 0.1
     )
     wait_until(conn, f"bool_and(status = 'expired') FROM {name}")
-    query = f"""SELECT array_agg(date_part('epoch', pg_xact_commit_timestamp(xmin) - expires_at) * 1000)
+    query = f"""
+        SELECT array_agg(date_part('epoch', pg_xact_commit_timestamp(xmin) - expires_at) * 1000)
         FROM {name} WHERE {where}"""
     lags: list[float] = value(conn, query)
     return lags
@@ -107,7 +110,8 @@ def busy(lab: Lab) -> Iterator[Result]:
 
 def many_policies(lab: Lab) -> Iterator[Result]:
     count = lab.rows(1000)
-    scans = "SELECT count(*) FROM pg_stat_user_tables WHERE schemaname = 'public' AND seq_scan + idx_scan > 0"
+    scans = """SELECT count(*) FROM pg_stat_user_tables
+        WHERE schemaname = 'public' AND seq_scan + idx_scan > 0"""
     medians: dict[int, list[float]] = {}
     for policies in (1, count):
         with lab.database(_timers("timers")) as conn, lab.admin(conn) as admin:

@@ -12,7 +12,8 @@ from bench.lab import Lab, Result, Supervisor, percentile, versus
 from pgttl._connection import Connection, connect
 
 _SECONDS = 3
-_TABLE = """CREATE TABLE t (id bigserial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
+_TABLE = """
+    CREATE TABLE t (id bigserial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
     CREATE INDEX ON t (expires_at) WHERE status = 'open';
     INSERT INTO t (expires_at) SELECT now() + interval '1 hour' FROM generate_series(1, {})"""
 _INSERT = "INSERT INTO t (expires_at) VALUES (now() + interval '2 hours')"
@@ -28,7 +29,7 @@ def _pgbench(lab: Lab, conn: Connection, script: str, *options: object) -> list[
     path = lab.server.folder / "script.sql"
     path.write_text(script + ";\n")
     command = [lab.server.bindir / "pgbench", "-n", "-M", "prepared", "-j", 2, "-f", path, *options]
-    return [*map(str, command), conn.info.dsn]
+    return [*map(str, command), lab.server.dsn(conn.info.dbname, "app")]
 
 
 def _throughput(lab: Lab, template: str, script: str, peer: str) -> float:
@@ -65,8 +66,9 @@ def writes(lab: Lab) -> Iterator[Result]:
 
 
 def _p99(lab: Lab, template: str, rows: int, drain: backlog.Drain) -> float:
-    """Of the application's transactions that ended during the drain, counted from their schedule."""
-    script = f"\\set id random(1, {rows})\nUPDATE t SET payload = 'x' WHERE id = :id AND expires_at > now()"
+    """Of the application's transactions that ended during the drain, from when each was due."""
+    script = f"""\\set id random(1, {rows})
+        UPDATE t SET payload = 'x' WHERE id = :id AND expires_at > now()"""
     prefix = lab.server.folder / "latency"
     with lab.database(template=template) as conn, connect(conn.info.dsn) as other:
         backlog.warm(lab, conn)

@@ -14,7 +14,8 @@ _LOCK = "SELECT pg_advisory_xact_lock(1886680068, 0)"
 # Unlike to_regclass, a query sees an install that committed while this one waited for the lock.
 _STATE = """SELECT
     n.oid IS NOT NULL AS has_schema,
-    EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '_installed') AS installed,
+    EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '_installed')
+        AS installed,
     EXISTS (SELECT FROM pg_depend WHERE refobjid = n.oid
             AND refclassid = 'pg_namespace'::regclass AND deptype = 'n') AS occupied,
     EXISTS (SELECT FROM pg_extension WHERE extname = 'pgttl') AS extension,

@@ -1,4 +1,4 @@
-"""A driver's connection: each statement is one round trip, one transaction, and has a time limit."""
+"""A driver's connection: each statement is a round trip and a transaction, with a time limit."""
 
 import math
 import os

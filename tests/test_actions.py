@@ -213,16 +213,26 @@ def test_drop_partition_takes_whole_partitions_and_never_the_default(db, kind, a
 @pytest.mark.parametrize(
     ("kind", "bounds", "arguments", "due_at"),
     [
-        ("timestamptz", "(MINVALUE) TO ('2030-01-31Z')", {"after": "1 month"}, "2030-02-28 23:59:59.999999Z"),
+        (
+            "timestamptz",
+            "(MINVALUE) TO ('2030-01-31Z')",
+            {"after": "1 month"},
+            "2030-02-28 23:59:59.999999Z",
+        ),
         ("timestamptz", "(MINVALUE) TO ('2030-01-15Z')", {"after": "1 month"}, "2030-02-15Z"),
-        ("timestamp", "(MINVALUE) TO ('2030-03-31 03:00')", {"time_zone": "Europe/Berlin"}, "2030-03-31 02:00Z"),
+        (
+            "timestamp",
+            "(MINVALUE) TO ('2030-03-31 03:00')",
+            {"time_zone": "Europe/Berlin"},
+            "2030-03-31 02:00Z",
+        ),
         ("date", "(MINVALUE) TO ('2030-01-02')", {"time_zone": "UTC"}, "2030-01-01Z"),
         ("timestamptz", "('2000-01-01Z') TO (MAXVALUE)", {}, None),
         ("timestamptz", "('2000-01-01Z') TO ('infinity')", {}, None),
         ("int", "(0) TO (1000)", {"epoch_unit": "s"}, None),
         ("int", "(MINVALUE) TO (1000)", {"epoch_unit": "s"}, None),
     ],
-)  # fmt: skip
+)
 def test_a_partition_is_due_only_when_every_row_that_it_could_hold_is(
     db, kind, bounds, arguments, due_at
 ):

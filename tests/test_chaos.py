@@ -12,13 +12,19 @@ pytestmark = pytest.mark.slow
 
 # What each build breaks, and the text of the source that it replaces to do so.
 BROKEN = {
-    "early": ("CASE WHEN p.after = '0' THEN now_sql", "CASE WHEN p.after = '0' THEN '$1 + ''200 ms'''"),
+    "early": (
+        "CASE WHEN p.after = '0' THEN now_sql",
+        "CASE WHEN p.after = '0' THEN '$1 + ''200 ms'''",
+    ),
     "cancelled or held, and lost": ("E'\\n) IS FALSE', 'true')", "E'\\n) IS NOT NULL', 'true')"),
     "forgotten": ("PERFORM pg_notify('pgttl', 'write ' || TG_ARGV[0]);", "NULL;"),
     "not one audit row": ("IF total.settled > 0 THEN\n", "IF total.settled > 1 THEN\n"),
     "event lost or invented": ("NEW.keys, NEW.data) AS r;", "NEW.keys, NEW.data) AS r LIMIT 1;"),
-    "application error": ("    ignored := set_config('pgttl.notified'", "    ASSERT random() < 0.5;\n    ignored := set_config('pgttl.notified'"),
-}  # fmt: skip
+    "application error": (
+        "    PERFORM set_config('pgttl.notified'",
+        "    ASSERT random() < 0.5;\n    PERFORM set_config('pgttl.notified'",
+    ),
+}
 
 
 def test_the_promises_hold_under_every_kind_of_fault(db, stack):

@@ -130,13 +130,28 @@ def test_a_timestamp_in_utc_goes_the_same_from_any_zone(db, zone):
         ("timestamptz", ["2030-03-30 12:00Z"], {"after": "1 day"}, "2030-03-31 12:00Z"),
         ("timestamptz", ["2030-01-27Z"], {"after": "1 month 5 days"}, "2030-03-04Z"),
         ("timestamptz", ["2030-01-31 09:00Z"], {"after": "1 month"}, "2030-02-28 09:00Z"),
-        ("timestamptz", ["2030-01-31 01:00Z", "2030-01-29 23:00Z"], {"after": "1 month"}, "2030-02-28 01:00Z"),
+        (
+            "timestamptz",
+            ["2030-01-31 01:00Z", "2030-01-29 23:00Z"],
+            {"after": "1 month"},
+            "2030-02-28 01:00Z",
+        ),
         ("timestamptz", ["2030-02-28 23:00Z"], {"after": "1 month"}, "2030-03-28 23:00Z"),
         ("timestamp", ["2030-10-27 02:30"], {"time_zone": "Europe/Berlin"}, "2030-10-27 01:30Z"),
-        ("timestamp", ["2030-03-31 03:10", "2030-03-31 02:30"], {"time_zone": "Europe/Berlin"}, "2030-03-31 01:10Z"),
-        ("date", ["2030-03-31"], {"time_zone": "Europe/Berlin", "after": "1 day"}, "2030-03-31 23:00Z"),
+        (
+            "timestamp",
+            ["2030-03-31 03:10", "2030-03-31 02:30"],
+            {"time_zone": "Europe/Berlin"},
+            "2030-03-31 01:10Z",
+        ),
+        (
+            "date",
+            ["2030-03-31"],
+            {"time_zone": "Europe/Berlin", "after": "1 day"},
+            "2030-03-31 23:00Z",
+        ),
     ],
-)  # fmt: skip
+)
 def test_next_deadline_agrees_with_the_sweep_across_months_and_clock_changes(
     db, kind, values, arguments, due_at
 ):

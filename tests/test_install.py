@@ -180,7 +180,8 @@ def test_the_extension_keeps_its_data_in_dumps_and_through_an_update(extension_d
     fresh("CREATE EXTENSION pgttl")
     members = """SELECT pg_describe_object(classid, objid, 0) || coalesce(
             CASE classid WHEN 'pg_proc'::regclass THEN pg_get_functiondef(objid) END, '')
-        FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pgttl')
+        FROM pg_depend WHERE deptype = 'e'
+            AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pgttl')
         UNION ALL SELECT unnest(extconfig)::regclass::text FROM pg_extension ORDER BY 1"""
     assert db.column(members) == fresh.column(members)
     assert (stored(db), db.one("SELECT pgttl.version()")) == (before, "9.0.0")

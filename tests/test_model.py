@@ -177,5 +177,6 @@ class Machine(RuleBasedStateMachine):
 
 def test_the_database_agrees_with_the_model(db):
     db("SET client_min_messages = error")
+    db.configure(None, audit_keep="1000 years")  # some batches are dated 2020
     limits = settings(max_examples=60, stateful_step_count=15)
     run_state_machine_as_test(lambda: Machine(db), settings=limits)

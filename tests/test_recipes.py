@@ -79,7 +79,8 @@ import sys, django
 from django.conf import settings
 from django.core.management import call_command
 name, port, target = sys.argv[1:]
-settings.configure(SECRET_KEY="test", USE_TZ=True, INSTALLED_APPS=["django.contrib.sessions", "expiry"],
+settings.configure(SECRET_KEY="test", USE_TZ=True,
+    INSTALLED_APPS=["django.contrib.sessions", "expiry"],
     DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", "NAME": name, "USER": "app",
                            "HOST": "127.0.0.1", "PORT": port}})
 django.setup()

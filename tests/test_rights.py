@@ -82,7 +82,8 @@ def test_private_objects_give_another_owner_nothing(db, alice):
     bob.declare("u")
     for call in (
         "SELECT pgttl_owner_1.run_1('turn', '{}')",
-        """SELECT pgttl_owner_1.run_1('expire', '{"key": {"id": 3}, "reason": "x", "slot": "(0,1)"}')""",
+        """SELECT pgttl_owner_1.run_1('expire',
+            '{"key": {"id": 3}, "reason": "x", "slot": "(0,1)"}')""",
         "SELECT pgttl_owner_1.run_1('release', '{}')",
         "INSERT INTO pgttl._allowed_requests (subject_id, operation) VALUES (1, 'expire')",
         "INSERT INTO pgttl._allowed_requests (subject_id, operation) VALUES (1, 'claim')",
@@ -148,8 +149,8 @@ def test_an_expression_cannot_become_the_driver(db):
 def test_a_drivers_deferred_trigger_never_runs_as_the_declarer(db, alice):
     driver = db.role("driver", "driver")
     alice(f"INSERT INTO t VALUES (7, {PAST})")
-    driver("""CREATE TEMP TABLE bait (); CREATE FUNCTION pg_temp.who() RETURNS trigger LANGUAGE plpgsql
-              AS $$ BEGIN RAISE NOTICE '%', current_user; RETURN NULL; END $$;
+    driver("""CREATE TEMP TABLE bait (); CREATE FUNCTION pg_temp.who() RETURNS trigger
+              LANGUAGE plpgsql AS $$ BEGIN RAISE NOTICE '%', current_user; RETURN NULL; END $$;
               CREATE CONSTRAINT TRIGGER who AFTER INSERT ON bait INITIALLY DEFERRED FOR EACH ROW
               EXECUTE FUNCTION pg_temp.who()""")
     driver(
@@ -163,7 +164,8 @@ def test_a_drivers_memo_cannot_aim_a_policy_at_another_table(db, alice):
     alice(f"CREATE TABLE other AS SELECT 1 AS id, {PAST} AS expires_at")
     driver("""SELECT pgttl._step(1, jsonb_build_object('pass', jsonb_build_object('revision', 1,
         'began', '3000-01-01', 'size', 100, 'route_leaves', ARRAY['other'::regclass::oid],
-        'route_starts', '{0}', 'route_ends', '{9}', 'mark', $$'); DELETE FROM t; --$$)), 'timer', false)""")
+        'route_starts', '{0}', 'route_ends', '{9}', 'mark', $$'); DELETE FROM t; --$$)),
+        'timer', false)""")
     assert (alice.ids("other"), alice.ids()) == ([1], [2, 3])
 
 

@@ -175,7 +175,8 @@ def assert_works(db):
     assert [db.status(name).state for name in ("docs", "gone")] == ["ok", "broken"]
     db.supervise().asleep()
     db(
-        f"""INSERT INTO t VALUES (4, {PAST}); INSERT INTO docs VALUES (5, '{{"at": "2000-01-01"}}')"""
+        f"""INSERT INTO t VALUES (4, {PAST});
+        INSERT INTO docs VALUES (5, '{{"at": "2000-01-01"}}')"""
     )
     wait_for(lambda: db.audited() == [1, 4, 5])
     assert (db.ids("live"), db.ids("kept"), db.status().settled_total) == ([3], [5], 2)

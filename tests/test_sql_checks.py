@@ -15,7 +15,8 @@ CHECK = """SELECT f.proname, c.lineno, c.level, c.message
     FROM pg_proc f JOIN pg_language l ON l.oid = f.prolang AND l.lanname = 'plpgsql',
     plpgsql_check_function_tb(f.oid, CASE f.prorettype WHEN 'trigger'::regtype
         THEN 'pgttl._batches'::regclass ELSE 0 END, fatal_errors => false) c
-    WHERE f.pronamespace::regnamespace::text LIKE 'pgttl%'"""
+    WHERE f.pronamespace::regnamespace::text LIKE 'pgttl%'
+      AND c.message !~ 'composite OUT variable .* is not single argument'  -- which is legal"""
 
 
 @pytest.mark.slow
@@ -25,7 +26,9 @@ def test_plpgsql_check_finds_nothing(db):
     db.declare()
     admin = db.superuser()
     admin("CREATE EXTENSION plpgsql_check")
-    assert admin.rows(CHECK) == []
+    # This COMMIT is meant to fail: its error tells whether the caller is in a transaction.
+    meant = ("_first_transaction", 5, "error", "cannot commit while a subtransaction is active")
+    assert admin.rows(CHECK) == [meant]
 
 
 def test_each_routine_is_defined_once_and_used():

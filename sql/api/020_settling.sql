@@ -4,7 +4,7 @@ CREATE OR REPLACE FUNCTION pgttl.settle(policy text)
 RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     p CONSTANT pgttl._policies := pgttl._find(policy, 'drive');
-    settled CONSTANT bigint := pgttl._call(p, 'settle', '{}', 'drive');
+    settled CONSTANT bigint := pgttl._call(p, 'settle', '{}', 'drive')::bigint;
 BEGIN
     PERFORM pgttl._trim(p.id) WHERE pgttl._read_committed();
     RETURN settled;

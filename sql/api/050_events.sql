@@ -64,7 +64,7 @@ CREATE OR REPLACE FUNCTION pgttl._lock_events(
 RETURNS bigint[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF NOT pgttl._take_request(slot, for_subscription, 'claim') THEN
-        RETURN '{}';
+        RETURN '{}'::bigint[];
     END IF;
     RETURN ARRAY(SELECT e.id FROM pgttl._events AS e
                  WHERE e.subscription_id = for_subscription AND e.available_at <= moment

@@ -14,9 +14,9 @@ DECLARE
     too_early boolean := false;
 BEGIN
     IF moment = 'infinity' OR (NOT isfinite(span) AND span > '0') THEN
-        RETURN 'infinity';
+        RETURN timestamptz 'infinity';
     ELSIF moment = '-infinity' OR NOT isfinite(span) THEN
-        RETURN '-infinity';
+        RETURN timestamptz '-infinity';
     END IF;
     -- PostgreSQL adds the months, then the days, then the time, and each step can overflow.
     steps := ARRAY[(extract(year FROM span) * 12 + extract(month FROM span)) * 2629746,
@@ -27,12 +27,12 @@ BEGIN
     FOREACH step IN ARRAY steps LOOP
         reached := reached + step;
         IF reached > latest THEN
-            RETURN 'infinity';
+            RETURN timestamptz 'infinity';
         END IF;
         too_early := too_early OR (reached < earliest AND step < 0);
     END LOOP;
     IF too_early THEN
-        RETURN CASE WHEN reached < earliest THEN '-infinity' ELSE 'infinity' END;
+        RETURN CASE WHEN reached < earliest THEN timestamptz '-infinity' ELSE 'infinity' END;
     END IF;
     RETURN (moment AT TIME ZONE 'UTC' + span) AT TIME ZONE 'UTC';
 END
@@ -81,7 +81,7 @@ DECLARE
     micros numeric;
 BEGIN
     IF amount <= 0 OR amount > 9224315000000 * per_second THEN
-        RETURN 'infinity';
+        RETURN timestamptz 'infinity';
     END IF;
     micros := ceil(amount * (1e6 / per_second));
     RETURN (timestamp 'epoch' + make_interval(days => div(micros, 86400e6)::integer)

@@ -80,11 +80,11 @@ DECLARE
     members oid[] := t.leaves;
 BEGIN
     IF p.index = 'none' THEN
-        RETURN '{}';
+        RETURN '{}'::oid[];
     ELSIF t.distributed OR t.leaves = '{}' THEN
         members := ARRAY[t.relation::oid];
     ELSIF t.relation::oid <> ALL (t.leaves) AND (pgttl._own_index(p, t.relation)).indisvalid THEN
-        RETURN '{}';  -- valid on a partitioned table means valid on every partition
+        RETURN '{}'::oid[];  -- valid on a partitioned table means valid on every partition
     END IF;
     RETURN ARRAY(SELECT member FROM unnest(members) AS member, pgttl._walked_index(p, member) AS w
                  WHERE has_table_privilege(member, 'SELECT')
@@ -121,13 +121,13 @@ RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     lacking CONSTANT oid[] := pgttl._unindexed(p, t, p.index = 'auto');
     manner CONSTANT text := CASE WHEN online THEN 'CONCURRENTLY ' ELSE '' END;
-    statements text[] := '{}';
-    attachments text[] := '{}';
+    statements text[] := '{}'::text[];
+    attachments text[] := '{}'::text[];
     x record;
     own pg_catalog.pg_index;
 BEGIN
     IF lacking = '{}' THEN
-        RETURN '{}';
+        RETURN statements;
     END IF;
     FOR x IN
         SELECT tree.*, c.relkind, n.bare, n.qualified

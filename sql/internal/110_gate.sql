@@ -71,13 +71,12 @@ CREATE OR REPLACE FUNCTION pgttl._notify()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     led boolean := true;
-    ignored text;
 BEGIN
     -- Once per bulk write. The mark is rolled back with a savepoint, as the notification is.
     IF current_setting('pgttl.notified', true) = TG_ARGV[0] THEN
         RETURN NULL;
     END IF;
-    ignored := set_config('pgttl.notified', TG_ARGV[0], true);
+    PERFORM set_config('pgttl.notified', TG_ARGV[0], true);
     -- If the leader's lock is free, nobody is listening: disarm, so that later writes stay silent.
     -- A new leader cannot start while this holds the lock, and the rollback lets go of it. The
     -- leader's own session would always get it, when one policy's action feeds another's table.

@@ -12,24 +12,22 @@ DECLARE
     offered CONSTANT integer := cardinality(tids);
     origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
     change pgttl._change := ROW(0, NULL, NULL, 0, NULL, NULL, NULL);
-    before record;
+    before pgttl._change;
     unfinished bigint := 0;
-    ignored text;
 BEGIN
     IF (locking OR pgttl._reads_first(p, t)) AND NOT t.distributed THEN
         EXECUTE pgttl._lock_sql(p, t, leaf) INTO tids USING moment, leaf, tids;
         change.missed := offered - cardinality(tids);
     END IF;
     IF pgttl._reads_first(p, t) THEN
-        EXECUTE format('SELECT * FROM (%s) AS x (tids, keys, data)', pgttl._read_sql(p, t, leaf))
-        INTO before USING moment, leaf, tids;
-        tids := coalesce(before.tids, '{}');
+        EXECUTE pgttl._read_sql(p, t, leaf) INTO tids, before.keys, before.data USING moment, leaf, tids;
+        tids := coalesce(tids, '{}');
     END IF;
     IF offered > 0 AND tids = '{}' THEN
         RETURN change;
     END IF;
 
-    ignored := set_config('pgttl.origin', 'ttl_expire', true);
+    PERFORM set_config('pgttl.origin', 'ttl_expire', true);
     IF pgttl._only_counts(p, t) THEN
         EXECUTE pgttl._change_sql(p, t, leaf) USING moment, leaf, tids, keys;
         GET DIAGNOSTICS change.settled = ROW_COUNT;
@@ -37,7 +35,7 @@ BEGIN
         EXECUTE pgttl._change_sql(p, t, leaf) INTO change.settled, change.keys, change.data, unfinished
         USING moment, leaf, tids, keys;
     END IF;
-    ignored := set_config('pgttl.origin', origin, true);
+    PERFORM set_config('pgttl.origin', origin, true);
 
     IF t.distributed THEN
         change.missed := offered - change.settled;

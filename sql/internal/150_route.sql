@@ -19,7 +19,9 @@ DECLARE
     skip CONSTANT text[] := pgttl._failing(p, pass.began);
     picked pgttl._picked;
 BEGIN
-    EXECUTE pgttl._pick_sql(p, t, pass, skip <> '{}') INTO picked
+    EXECUTE pgttl._pick_sql(p, t, pass, skip <> '{}')
+    INTO picked.row_count, picked.leaves, picked.tids, picked.marks, picked.locators, picked.last_mark,
+         picked.oldest
     USING least(moment, pgttl._next_stop(pass)), skip, most;
     RETURN picked;
 EXCEPTION WHEN OTHERS THEN

@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION pgttl._key_sql(t pgttl._target, key jsonb)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    given text[] := '{}';
+    given text[] := '{}'::text[];
 BEGIN
     PERFORM pgttl._refuse(t.key_columns IS NULL, '55000', format('%s has no key to find a row by', t.name),
         'Add a primary key, or a unique key on NOT NULL columns.');
@@ -28,7 +28,11 @@ DECLARE
     t pgttl._target;
     this_row text;
     moment timestamptz;
-    r record;
+    leaf oid;
+    place tid;
+    row_locator text;
+    matches bigint;
+    verdict text;
     change pgttl._change;
 BEGIN
     PERFORM pgttl._refuse(p.action = 'drop_partition', '0A000',
@@ -43,21 +47,21 @@ BEGIN
     EXECUTE format('SELECT %s %s', this_row, pgttl._lock_strength(p));
     moment := clock_timestamp();
     EXECUTE format(
-        'SELECT %s AS leaf, %s AS tid, %s AS locator, count(*) OVER () AS matches,'
+        'SELECT %s, %s, %s, count(*) OVER (),'
         ' CASE WHEN %s IS NOT TRUE THEN ''out_of_scope'' WHEN NOT $2 AND (%s) IS NOT TRUE THEN ''not_due'''
-        ' WHEN NOT (%s) THEN ''held'' END AS verdict %s',
+        ' WHEN NOT (%s) THEN ''held'' END %s',
         CASE WHEN t.distributed THEN 'NULL::oid' ELSE 'tableoid' END,
         CASE WHEN t.distributed THEN 'NULL::tid' ELSE 'ctid' END, pgttl._locator_sql(t),
         coalesce(p.scope_sql, 'true'), pgttl._lapsed_sql(p), pgttl._free_sql(p), this_row)
-    INTO r USING moment, t.ignore_deadline;
-    PERFORM pgttl._refuse(r.matches > 1, '21000',
-        format('the key matches %s rows among %s and its inheritance children', r.matches, t.name),
+    INTO leaf, place, row_locator, matches, verdict USING moment, t.ignore_deadline;
+    PERFORM pgttl._refuse(matches > 1, '21000',
+        format('the key matches %s rows among %s and its inheritance children', matches, t.name),
         'Declare a policy on the child that holds the row.');
-    IF r.matches IS NULL OR r.verdict IS NOT NULL THEN
-        RETURN coalesce(r.verdict, 'missing');
+    IF matches IS NULL OR verdict IS NOT NULL THEN
+        RETURN coalesce(verdict, 'missing');
     END IF;
 
-    change := pgttl._apply(p, t, moment, r.leaf, ARRAY[r.tid], ARRAY[r.locator], true);
+    change := pgttl._apply(p, t, moment, leaf, ARRAY[place], ARRAY[row_locator], true);
     IF change.settled = 0 THEN
         -- A hold arrived without locking the row, or the row is newer than the lock.
         PERFORM pgttl._refuse(change.missed > 0, '40001', 'the row changed while it was being expired',
@@ -66,9 +70,9 @@ BEGIN
     END IF;
     PERFORM pgttl._record(p, t, change, coalesce(reason, 'ttl'), moment, moment);
     PERFORM FROM pgttl._own_failures AS f
-    WHERE f.policy_id = p.id AND f.locator = r.locator FOR UPDATE SKIP LOCKED;
+    WHERE f.policy_id = p.id AND f.locator = row_locator FOR UPDATE SKIP LOCKED;
     IF FOUND THEN
-        DELETE FROM pgttl._own_failures AS f WHERE f.policy_id = p.id AND f.locator = r.locator;
+        DELETE FROM pgttl._own_failures AS f WHERE f.policy_id = p.id AND f.locator = row_locator;
     END IF;
     RETURN 'settled';
 END

@@ -77,7 +77,7 @@ DECLARE
     t CONSTANT pgttl._target := pgttl._open(p, 'ACCESS SHARE');
 BEGIN
     IF pgttl._needs_index(p, t) THEN
-        RETURN '{"needs_index": true}';
+        RETURN '{"needs_index": true}'::jsonb;
     END IF;
     RETURN jsonb_build_object('next', pgttl._next_work(p, t),
                               'estimate', CASE WHEN estimate THEN pgttl._due_estimate(p, t) END);
@@ -90,7 +90,7 @@ DECLARE
     moment CONSTANT timestamptz := clock_timestamp();
     lapsed text := pgttl._lapsed_sql(p);
     doomed oid[];
-    counts record;
+    counts jsonb;
 BEGIN
     IF p.action = 'drop_partition' THEN
         lapsed := 'tableoid = ANY ($2)';
@@ -98,16 +98,17 @@ BEGIN
                         WHERE c.due_at <= moment);
     END IF;
     EXECUTE format($sql$
-        SELECT count(*) FILTER (WHERE free) AS due, count(*) FILTER (WHERE NOT free) AS held,
-               count(*) AS in_scope, count(*) FILTER (WHERE never) AS no_deadline,
-               min(due_at) FILTER (WHERE free) AS oldest_due
+        SELECT jsonb_build_object(
+            'due', count(*) FILTER (WHERE free), 'held', count(*) FILTER (WHERE NOT free),
+            'in_scope', count(*), 'no_deadline', count(*) FILTER (WHERE never),
+            'oldest_due', min(due_at) FILTER (WHERE free))
         FROM (SELECT CASE WHEN %1$s THEN %2$s END, CASE WHEN %1$s THEN %3$s END,
                      (%3$s < 'infinity') IS NOT TRUE
               FROM %4$s WHERE %5$s) AS x (free, due_at, never)$sql$,
         lapsed, pgttl._free_sql(p), pgttl._due_at_sql(p, p.deadline_sql), pgttl._from_sql(p, t, NULL),
         coalesce(p.scope_sql, 'true'))
     INTO counts USING moment, doomed;
-    RETURN to_jsonb(counts) || jsonb_build_object('cascades',
+    RETURN counts || jsonb_build_object('cascades',
         CASE WHEN p.action IN ('delete', 'call') THEN pgttl._cascades(t.relation) ELSE '{}' END);
 END
 $$;

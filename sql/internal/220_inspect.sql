@@ -127,8 +127,8 @@ BEGIN
         last_error := pgttl._needs_index_message(p);
         RETURN;
     END IF;
-    work_at := seen ->> 'next';
-    due_estimate := seen ->> 'estimate';
+    work_at := (seen ->> 'next')::timestamptz;
+    due_estimate := (seen ->> 'estimate')::bigint;
     next_deadline := pgttl._next_pass_at(p, work_at);
 END
 $$;

@@ -67,8 +67,8 @@ CREATE OR REPLACE FUNCTION pgttl._not_before(
 )
 RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
-    ended_at CONSTANT timestamptz := memo ->> 'ended_at';
-    idle_passes CONSTANT integer := memo ->> 'idle_passes';
+    ended_at CONSTANT timestamptz := (memo ->> 'ended_at')::timestamptz;
+    idle_passes CONSTANT integer := (memo ->> 'idle_passes')::integer;
     -- Work that outlasted the last pass is locked, and is tried again within a second.
     again CONSTANT timestamptz := CASE WHEN work_at <= ended_at
         THEN ended_at + interval '100 ms' * 2 ^ least(idle_passes, 3) END;
@@ -185,7 +185,7 @@ DECLARE
     moment CONSTANT timestamptz := clock_timestamp();
     p pgttl._policies;
     pass_at timestamptz;
-    quiet_until timestamptz := memo ->> 'quiet_until';
+    quiet_until timestamptz := (memo ->> 'quiet_until')::timestamptz;
 BEGIN
     SELECT * INTO p FROM pgttl._seen_policies AS x WHERE x.id = policy_id AND pgttl._may_drive(x.home);
     IF p.id IS NULL OR p.dropped_at IS NOT NULL THEN
@@ -202,7 +202,7 @@ BEGIN
             PERFORM pgttl._set_gate(p.id, NULL);  -- so that the next arming takes a barrier
         END IF;
     END IF;
-    pass_at := memo ->> 'pass_at';
+    pass_at := (memo ->> 'pass_at')::timestamptz;
 
     IF memo ? 'pass' OR pass_at <= moment + pgttl._head_start() THEN
         IF cause IN ('timer', 'run') AND ((memo ->> 'ready_at')::timestamptz > moment) IS NOT TRUE THEN

@@ -60,7 +60,7 @@ BEGIN
         ELSIF pg_try_advisory_lock(pgttl._lock_class('leader'), 0) THEN
             PERFORM set_config('pgttl.leading', 'on', false);
             PERFORM pgttl._set_promise(0);
-            RETURN '{"lead": true}';
+            RETURN '{"lead": true}'::jsonb;
         END IF;
         RETURN memo || '{"wait": 0.05}';  -- a trigger is trying the lock
     END IF;
@@ -71,14 +71,14 @@ BEGIN
 
     SELECT a.state, a.state_change INTO activity FROM pg_stat_activity AS a WHERE a.pid = leader;
     IF activity.state = 'active' THEN
-        RETURN '{"wait": 2, "keep_heard": true}';
+        RETURN '{"wait": 2, "keep_heard": true}'::jsonb;
     ELSIF leader IS DISTINCT FROM (memo ->> 'pinged')::integer THEN
         IF (pgttl._leader_lateness() > 1 AND (activity.state_change > now() - interval '1 s') IS NOT TRUE)
                 OR pgttl._leader_missed(heard) THEN
             PERFORM pg_notify('pgttl', 'ping');
             RETURN jsonb_build_object('wait', 3, 'pinged', leader);
         END IF;
-        RETURN '{"wait": 2}';
+        RETURN '{"wait": 2}'::jsonb;
     END IF;
     -- Another role's session is hidden, and may only be busy. Then the follower works beside it.
     IF activity.state IS NOT NULL THEN

@@ -53,7 +53,7 @@ DECLARE
     i integer;
     step jsonb;
     wait float8;
-    said text[] := '{}';
+    said text[] := '{}'::text[];
     problem text;
 BEGIN
     WHILE true = ANY (awaited) AND (clock_timestamp() >= stop_at) IS NOT TRUE LOOP

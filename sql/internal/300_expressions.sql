@@ -115,7 +115,7 @@ CREATE OR REPLACE FUNCTION pgttl._other_columns(p pgttl._policies, relation regc
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     scratch CONSTANT text := format('%I.scratch()', p.home);
-    used text[] := '{}';
+    used text[] := '{}'::text[];
 BEGIN
     IF p.changes IS NULL AND p.unless IS NULL THEN
         RETURN used;

@@ -134,7 +134,7 @@ DECLARE
     anchored CONSTANT boolean := pgttl._is_anchored(old, relation);
     same_order CONSTANT boolean := anchored
         AND (old.deadline_sql, old.scope_sql) IS NOT DISTINCT FROM (p.deadline_sql, p.scope_sql);
-    stale_tags text[] := '{}';
+    stale_tags text[] := '{}'::text[];
     t pgttl._target;
     statement text;
 BEGIN

@@ -98,7 +98,8 @@ RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
     peers record;
     column_name text;
-    left_out record;
+    left_out text;
+    any_old boolean;
 BEGIN
     SELECT min(o.id) FILTER (WHERE pgttl._removes_rows(o.action)) AS first,
            string_agg(coalesce(o.scope_sql, 'true'), ' OR ') AS covered INTO peers
@@ -117,14 +118,15 @@ BEGIN
                OR strpos(p.scope_sql, format('(%I)::text = ', a.attname)) > 0)
     LOOP
         EXECUTE format(
-            'SELECT string_agg(quote_nullable(left(v, 100)), '', '' ORDER BY v) AS names, bool_or(old) AS old'
+            'SELECT string_agg(quote_nullable(left(v, 100)), '', '' ORDER BY v), bool_or(old)'
             ' FROM (SELECT %I::text, bool_or(%s <= $1) FROM %s TABLESAMPLE SYSTEM ($2) WHERE (%s) IS NOT TRUE'
             ' GROUP BY 1 LIMIT 20) AS x (v, old)',
             column_name, pgttl._due_at_sql(p, p.deadline_sql), t.name, peers.covered)
-        INTO left_out USING clock_timestamp(), least(100, 1e6 / greatest(pgttl._blocks(t.leaves), 1))::real;
-        IF left_out.names IS NOT NULL THEN
-            RETURN NEXT pgttl._finding(CASE WHEN left_out.old THEN 'warning' ELSE 'info' END, 'uncovered_values',
-                format('no policy ages out rows of %s whose %I is %s', t.name, column_name, left_out.names),
+        INTO left_out, any_old
+        USING clock_timestamp(), least(100, 1e6 / greatest(pgttl._blocks(t.leaves), 1))::real;
+        IF left_out IS NOT NULL THEN
+            RETURN NEXT pgttl._finding(CASE WHEN any_old THEN 'warning' ELSE 'info' END, 'uncovered_values',
+                format('no policy ages out rows of %s whose %I is %s', t.name, column_name, left_out),
                 'Declare a policy for them, or one with no only_when and a longer period.');
         END IF;
     END LOOP;

@@ -158,8 +158,11 @@ class Chaos:
             # What is left is for the supervisors to find, with no pass of ours to mask a miss.
             if self._cron:
                 self._execute("SELECT pgttl.unschedule_cron()")
-            self._wait("pgttl.next_deadline() IS NULL AND NOT EXISTS (TABLE pgttl.events)"
-                       " AND NOT EXISTS (SELECT FROM pgttl.policies WHERE paused)", patience)  # fmt: skip
+            self._wait(
+                "pgttl.next_deadline() IS NULL AND NOT EXISTS (TABLE pgttl.events)"
+                " AND NOT EXISTS (SELECT FROM pgttl.policies WHERE paused)",
+                patience,
+            )
         finally:
             stop.set()
             consumer.stop()
