@@ -14,6 +14,8 @@ from pgttl._errors import UnreachableError, describe
 from pgttl._waiting import Backoff, Stop, listen, now
 
 _logger = logging.getLogger("pgttl.consumer")
+# In a failover, a connection may reach the standby before it is promoted.
+_PASSING = (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction, UnreachableError)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Consumer:
                 with connect(self._dsn) as conn:
                     backoff.reset()
                     self._serve(conn)
-            except (psycopg.OperationalError, UnreachableError) as error:
+            except _PASSING as error:
                 _logger.warning("reconnecting: %s", describe(error))
                 backoff.wait(self._stop)
 

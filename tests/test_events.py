@@ -135,6 +135,19 @@ def test_the_consumer_reconnects(db):
     assert wait_for(lambda: seen)[0].key == {"id": 1}
 
 
+def test_the_consumer_waits_on_a_standby_until_it_is_promoted(own_server, caplog):
+    primary, seen = own_server(), []
+    primary.table()
+    primary.declare()
+    primary("SELECT pgttl.subscribe('s', emit_deletes => true)")
+    fire(primary, 1)
+    standby = own_server(standby_of=primary.server)
+    consume(standby, seen.append)
+    wait_for(lambda: "during recovery" in caplog.text)
+    standby.server.tool("pg_ctl", "promote", "-w", "-D", standby.server.data)
+    assert wait_for(lambda: seen)[0].key == {"id": 1}
+
+
 def test_a_subscriber_that_never_acknowledges_loses_nothing_and_stops_nothing(db):
     db.configure(audit_keep="0")
     fire(db, *range(10_000))

@@ -98,8 +98,9 @@ class Chaos:
         self.server.stop()
         standby.stop()
         standby.port = self.server.port
-        with (standby.data / "postgresql.auto.conf").open("a") as file:
-            file.write(f"port = {standby.port}\nprimary_conninfo = ''\n")
+        with (standby.data / "postgresql.conf").open("a") as file:
+            file.write(f"port = {standby.port}\n")
+        (standby.data / "postgresql.auto.conf").write_text("")  # it has no primary any more
         standby.start()
         standby.tool("pg_ctl", "promote", "-w", "-D", standby.data)
         self.server = standby
