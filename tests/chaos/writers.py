@@ -53,7 +53,8 @@ class Writer(threading.Thread):
 
     def __init__(self, seed, dsn, stop):
         super().__init__()
-        self._dice, self._dsn, self._stop_event = random.Random(seed), dsn, stop
+        self._dice, self._stop_event = random.Random(seed), stop
+        self._dsn = f"{dsn} target_session_attrs=read-write"  # not a standby, in a switchover
         self._recent = []
         self.log, self.errors = [], []
 
