@@ -17,7 +17,8 @@ class Period:
     micros: int = 0
 
     def __str__(self):
-        return f"{self.months} months {self.days} days {self.micros} microseconds"
+        seconds, micros = divmod(self.micros, 10**6)  # PostgreSQL 14 reads 32 bits a field
+        return f"{self.months} months {self.days} days {seconds} seconds {micros} microseconds"
 
     def after(self, moment):
         year, month = divmod(moment.year * 12 + moment.month - 1 + self.months, 12)

@@ -20,7 +20,9 @@ RETURNS SETOF text LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     LATERAL (SELECT CASE WHEN r.oid IS NULL THEN d.classid ELSE 'pg_class'::regclass END,
                     coalesce(r.ev_class, d.objid)) AS x (catalog, id),
     pg_identify_object(x.catalog, x.id, 0) AS o
-    WHERE d.deptype = 'n' AND (x.catalog, x.id) NOT IN (SELECT y.catalog, y.id FROM ours AS y)
+    -- On PostgreSQL 14 a generated column depends on its functions automatically, not normally.
+    WHERE (d.deptype = 'n' OR (d.deptype = 'a' AND d.refclassid = 'pg_proc'::regclass))
+      AND (x.catalog, x.id) NOT IN (SELECT y.catalog, y.id FROM ours AS y)
       AND (needed.id IS NOT NULL
            OR (d.refclassid = 'pg_namespace'::regclass AND d.refobjid = 'pgttl'::regnamespace))
       AND NOT (o.type = 'extension' AND o.identity = 'pgttl')
