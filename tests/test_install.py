@@ -141,14 +141,13 @@ def extension_db(own_server, stack):
     library = subprocess.check_output([source / "pg_config", "--pkglibdir"], text=True).strip()
     root = stack.enter_context(tempfile.TemporaryDirectory())
     os.chmod(root, 0o755)
-    for folder in (str(source), share, library):
-        shutil.copytree(
-            folder,
-            root + folder,
-            dirs_exist_ok=True,
-            ignore=shutil.ignore_patterns("bitcode"),
-            ignore_dangling_symlinks=True,
-        )
+
+    def needless(folder, names):
+        return [name for name in names if name == "bitcode" or not Path(folder, name).exists()]
+
+    bundled = source.parents[2].glob(f"{source.parents[1].name}.libs")  # a wheel's libraries
+    for folder in map(str, (source, share, library, *bundled)):
+        shutil.copytree(folder, root + folder, dirs_exist_ok=True, ignore=needless)
     db = own_server(installed=False, bindir=Path(root + str(source)))
     assert cli("install-extension", "--pg-config", db.server.bindir / "pg_config").returncode == 0
     return db
