@@ -40,7 +40,7 @@ def _machine(lab: Lab) -> str:
     return (
         f"PostgreSQL {version} on {os.cpu_count()} cores ({processor}) and {memory:.0f} GiB,"
         f" shared by the server and its clients.\nMedians of {lab.rounds} rounds"
-        f" (growth: {min(lab.rounds, 3)}), with the range in brackets."
+        f" (writes: {2 * lab.rounds}; growth: {min(lab.rounds, 3)}), with the range in brackets."
     )
 
 

@@ -11,18 +11,24 @@ from bench import backlog
 from bench.lab import Lab, Result, Supervisor, percentile, versus
 from pgttl._connection import Connection, connect
 
-_SECONDS = 3
+_SECONDS = 2
 _TABLE = """
     CREATE TABLE t (id bigserial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
     CREATE INDEX ON t (expires_at) WHERE status = 'open';
-    INSERT INTO t (expires_at) SELECT now() + interval '1 hour' FROM generate_series(1, {})"""
+    INSERT INTO t (expires_at, status) SELECT now() + interval '1 hour', '{}'
+    FROM generate_series(1, 100000)"""
 _INSERT = "INSERT INTO t (expires_at) VALUES (now() + interval '2 hours')"
 _EXTEND = """\\set id random(1, 100000)
 UPDATE t SET expires_at = now() + interval '2 hours' WHERE id = :id"""
 _CANCEL = f"{_INSERT} RETURNING id \\gset\nUPDATE t SET status = 'cancelled' WHERE id = :id"
-_ALWAYS = """CREATE FUNCTION always() RETURNS trigger LANGUAGE plpgsql
+_TRIGGER = """CREATE FUNCTION tell() RETURNS trigger LANGUAGE plpgsql
     AS $$ BEGIN NOTIFY changed; RETURN NULL; END $$;
-    CREATE TRIGGER always AFTER INSERT OR UPDATE ON t FOR EACH ROW EXECUTE FUNCTION always()"""
+    CREATE TRIGGER tell AFTER INSERT OR UPDATE ON t FOR EACH ROW {} EXECUTE FUNCTION tell()"""
+# The second is the least that any row trigger with a condition costs.
+_TRIGGERS = {
+    "a trigger that always notifies": _TRIGGER.format(""),
+    "a trigger that never fires": _TRIGGER.format("WHEN (NEW.status = 'never')"),
+}
 
 
 def _pgbench(lab: Lab, conn: Connection, script: str, *options: object) -> list[str]:
@@ -34,8 +40,8 @@ def _pgbench(lab: Lab, conn: Connection, script: str, *options: object) -> list[
 
 def _throughput(lab: Lab, template: str, script: str, peer: str) -> float:
     with lab.database(template=template) as conn, ExitStack() as stack:
-        if peer == "always":
-            conn.execute(_ALWAYS)
+        if peer in _TRIGGERS:
+            conn.execute(_TRIGGERS[peer])
         elif peer != "none":
             backlog.declare(conn, backlog.TRANSITION)
             supervisor = stack.enter_context(Supervisor(conn))
@@ -48,21 +54,23 @@ def _throughput(lab: Lab, template: str, script: str, peer: str) -> float:
 
 
 def writes(lab: Lab) -> Iterator[Result]:
-    everyone = ("none", "alive", "killed", "always")
-    # An empty table has its gate wide open, which is the worst that a killed supervisor can leave.
-    for work, rows, script, peers, target in (
-        ("16 clients inserting", 0, _INSERT, everyone, 0.9),
-        ("16 clients extending", 100_000, _EXTEND, everyone, 0.9),
-        ("Insert then cancel", 0, _CANCEL, ("none", "alive"), 0.8),
+    everyone = ("none", "alive", "killed", *_TRIGGERS)
+    # With no open row the gate is wide open, which is the worst that a killed supervisor can leave.
+    for work, status, script, peers, target in (
+        ("16 clients inserting", "closed", _INSERT, everyone, 0.9),
+        ("16 clients extending", "open", _EXTEND, everyone, 0.9),
+        ("Insert then cancel", "closed", _CANCEL, ("none", "alive"), 0.8),
     ):
-        with lab.template(_TABLE.format(rows)) as template:
-            got = lab.in_turn({p: partial(_throughput, lab, template, script, p) for p in peers})
+        with lab.template(_TABLE.format(status)) as template:
+            runs = {peer: partial(_throughput, lab, template, script, peer) for peer in peers}
+            got = lab.in_turn(runs, 2 * lab.rounds)
         for state in ("alive", "killed"):
             if state in got:
                 title = f"{work}, supervisor {state}"
                 yield versus(title, got[state], "no policy", got["none"], "k/s", at_least=target)
-        if "always" in got:
-            yield versus(work, got["alive"], "a trigger that always notifies", got["always"], "k/s")
+        for trigger in _TRIGGERS:
+            if trigger in got:
+                yield versus(work, got["alive"], trigger, got[trigger], "k/s")
 
 
 def _p99(lab: Lab, template: str, rows: int, drain: backlog.Drain) -> float:
