@@ -89,12 +89,20 @@ def test_no_row_goes_under_the_old_rule_once_a_change_commits(db, change):
     assert db.count() == at_commit > 0
 
 
-def test_a_snapshot_from_before_a_change_cannot_settle_under_the_old_rule(db):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "create_policy('t', 'expires_at', after => '1 day', replace => true)",
+        "pause('t')",
+        "drop_policy('t')",
+    ],
+)
+def test_a_snapshot_from_before_a_change_cannot_settle_under_the_old_rule(db, change):
     db.table(due=1)
     db.declare()
     stale = db.session()
     stale("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-    db.declare(after="1 day", replace=True)
+    db(f"SELECT pgttl.{change}")
     with pytest.raises(psycopg.errors.SerializationFailure):
         stale.settle()
     assert db.ids() == [1]

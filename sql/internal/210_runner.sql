@@ -47,6 +47,10 @@ BEGIN
         PERFORM pgttl._broken(p, format('its runner %I.run_%s was dropped or altered', p.home, p.id));
     ELSIF NOT pgttl._owns(p.home, declarer) THEN
         PERFORM pgttl._broken(p, format('role %I does not have the level owner that declared it', declarer));
+    ELSIF NOT pgttl._read_committed() THEN
+        -- An old snapshot still shows the runner of a policy that has been dropped since.
+        PERFORM pgttl._refuse(to_regprocedure(format('%I.run_%s(text, jsonb)', p.home, p.id)) IS NULL, '40001',
+            format('policy %L was dropped after this transaction began', p.name), 'Try again.');
     END IF;
     -- A session that may drive needs no request, and so reaches the runner with nothing written.
     IF needs <> 'drive' OR (needs = 'drive' AND NOT pgttl._may_drive(p.home, pgttl._session_role())) THEN
