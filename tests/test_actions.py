@@ -2,6 +2,7 @@
 
 import json
 
+import psycopg
 import pytest
 
 from tests.support import FUTURE, PAST, Latch, refused, stays, wait_for
@@ -115,6 +116,19 @@ def test_a_held_row_stays_and_does_not_count_as_work(db):
     db.configure(poll_every="100 ms")
     db("DELETE FROM holds")
     wait_for(lambda: db.ids() == [300])
+
+
+@pytest.mark.parametrize("call", ["settle('t')", """expire_if_due('t', '{"id": 1}')"""])
+def test_a_snapshot_from_before_a_hold_cannot_settle(db, call):
+    db.table(due=1)
+    db("CREATE TABLE holds (id int)")
+    db.declare(unless="EXISTS (SELECT FROM holds WHERE holds.id = t.id)")
+    stale = db.session()
+    stale("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    db("INSERT INTO holds VALUES (1)")
+    with pytest.raises(psycopg.errors.InvalidTransactionState, match="may hide a newer hold"):
+        stale(f"SELECT pgttl.{call}")
+    assert db.ids() == [1]
 
 
 def test_a_hold_that_is_not_yet_committed_holds(db):

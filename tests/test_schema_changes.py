@@ -16,6 +16,20 @@ def test_a_policy_follows_its_table_through_a_swap(db):
     assert db.one("SELECT relation::text FROM pgttl.policies") == "attic.old"
 
 
+def test_a_table_that_takes_the_name_while_a_batch_waits_is_untouched(db):
+    db.table(due=2)
+    db.declare()
+    other = db.session()
+    with db.conn.transaction():
+        db("ALTER TABLE t RENAME TO old")
+        db.table(due=2)
+        batch = db.in_background(other.settle)
+        db.wait_until_blocked(other)
+    with pytest.raises(psycopg.errors.SerializationFailure, match="renamed or dropped"):
+        batch.result()
+    assert (db.run(), db.ids("old"), db.ids()) == (2, [], [1, 2])
+
+
 def test_a_new_table_with_a_dropped_ones_name_is_untouched(db):
     db.table()
     db(f"CREATE TABLE u AS SELECT 1 AS id, {PAST} AS expires_at")
