@@ -159,14 +159,16 @@ def test_a_drivers_deferred_trigger_never_runs_as_the_declarer(db, alice):
     assert (driver.notices, alice.ids()) == ([driver.user], [2, 3])
 
 
-@pytest.mark.parametrize("mark", ["NULL", "$$'); DELETE FROM t; --$$"])
-def test_a_drivers_memo_cannot_aim_a_policy_at_another_table(db, alice, mark):
+@pytest.mark.parametrize(
+    "more", ["'route_tid', '(0,0)', 'route_span', 1", "'mark', $$'); DELETE FROM t; --$$"]
+)
+def test_a_drivers_memo_cannot_aim_a_policy_at_another_table(db, alice, more):
     driver = db.role("driver", "driver")
     alice(f"CREATE TABLE other AS SELECT 1 AS id, {PAST} AS expires_at")
     alice("CREATE TABLE heir () INHERITS (t)")  # only then does a route name its table
     driver(f"""SELECT pgttl._step(1, jsonb_build_object('pass', jsonb_build_object('revision', 1,
         'began', '3000-01-01', 'size', 100, 'route_leaves', ARRAY['other'::regclass::oid],
-        'route_starts', ARRAY[0], 'route_ends', ARRAY[9], 'mark', {mark},
+        'route_starts', ARRAY[0], 'route_ends', ARRAY[9], {more},
         'careful', false, 'last_lap', false, 'settled', 0, 'batches', 0)),
         'timer', false)""")
     assert (alice.ids("other"), alice.ids()) == ([1], [2, 3])
