@@ -3,6 +3,7 @@
 Rich is imported only by the commands that print with it, which keeps the supervisor small.
 """
 
+import io
 import json
 import os
 import socket
@@ -40,6 +41,9 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="pgttl")
 def main() -> None:
     """Row expiry and retention for stock PostgreSQL."""
+    # Work that has committed must not look failed because the terminal lacks a name's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @main.command("install")

@@ -68,6 +68,13 @@ def test_an_odd_name_cannot_forge_a_line_or_steer_a_terminal(db):
         assert "\x1b" not in done.stdout + done.stderr
 
 
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(db):
+    db.declare(name="Zoë", only_when="id = 1")
+    for command in ("status", "preview", "explain", "pause", "resume"):
+        done = cli(command, "--dsn", db.dsn, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+        assert (done.returncode, r"Zo\xeb" in done.stdout or "Zoë" in done.stdout) == (0, True)
+
+
 def test_pause_and_resume(db):
     assert cli("pause", "t", "--duration", "1 hour", "--dsn", db.dsn).stdout == "t: paused\n"
     assert db.one("SELECT paused_until > now() + '59 min' FROM pgttl.policies")
