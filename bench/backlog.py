@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 
-from bench.lab import Lab, Result, Supervisor, expect, figure, spread, timed, versus
+from bench.lab import Lab, Result, Supervisor, buffers_read, expect, figure, spread, timed, versus
 from pgttl._connection import Connection, connect, value
 
 Drain = Callable[[Connection], float]
@@ -186,18 +186,14 @@ def growth(lab: Lab) -> Iterator[Result]:
             size: stack.enter_context(lab.template(table(rows, scattered=True)))
             for size, rows in sizes.items()
         }
-        for work in ("Ten times the backlog", "Ten times the backlog, under an old snapshot"):
-            peers = {
-                size: partial(
-                    cost,
-                    made[size],
-                    rows,
-                    under_snapshot
-                    if "old" in work
-                    else partial(by_supervisor, memory=memory[size]),
-                )
-                for size, rows in sizes.items()
-            }
+        supervised: dict[str, Drain] = {
+            size: partial(by_supervisor, memory=memory[size]) for size in sizes
+        }
+        for work, drains in (
+            ("Ten times the backlog", supervised),
+            ("Ten times the backlog, under an old snapshot", dict.fromkeys(sizes, under_snapshot)),
+        ):
+            peers = {size: partial(cost, made[size], sizes[size], drains[size]) for size in sizes}
             got = lab.in_turn(peers, min(lab.rounds, 3))
             yield versus(work, got["large"], "a tenth", got["small"], "us/row", at_most=1.3)
     large, small = (spread(memory[size], "MB") for size in ("large", "small"))
@@ -245,9 +241,7 @@ def footprint(lab: Lab) -> Iterator[Result]:
 
 
 def _lookup(conn: Connection) -> tuple[float, int]:
-    query = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid))::int FROM pg_class
-        WHERE relnamespace = 'public'::regnamespace"""
-    with conn.transaction():
-        before = value(conn, query)
-        seconds = timed(lambda: conn.execute("SELECT pgttl.next_deadline()"))
-        return seconds * 1000, value(conn, query) - before
+    seconds: list[float] = []
+    look = partial(conn.execute, "SELECT pgttl.next_deadline()")
+    buffers = buffers_read(conn, lambda: seconds.append(timed(look)))
+    return seconds[0] * 1000, buffers

@@ -59,7 +59,7 @@ def main(only: tuple[str, ...], rounds: int, scale: float, write: bool) -> None:
                 rows.append(_line(part, result))
                 click.echo(rows[-1])
             if write:
-                record.table(record.DOCS / "performance.md", machine, _COMPARISONS, {part: rows})
+                record.table(machine, list(_COMPARISONS), part, rows)
                 if part in record.PLOTS:
                     record.PLOTS[part](lab.plots)
 

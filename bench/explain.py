@@ -3,9 +3,12 @@
 import re
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import click
 
+from bench.backlog import TRANSITION
+from bench.lab import buffers_read
 from pgttl import _installer
 from pgttl._connection import Connection, connect, value
 from pgttl._server import Server
@@ -13,8 +16,6 @@ from pgttl._sources import Sources
 
 _CLOSED = 40_000
 _BUDGETS = {"next deadline": 2, "pick": 5}
-_BLOCKS = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid))::int FROM pg_class
-    WHERE relnamespace = 'public'::regnamespace"""
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,7 @@ class Fixture:
 
 
 def _lapsing(title: str, column: str, written: str, deadline: str = "v", more: str = "") -> Fixture:
-    arguments = (
-        "only_when => $$status = 'open'$$, action => 'update', changes => $$status = 'expired'$$"
-    )
-    return Fixture(title, column, written, f"$${deadline}$$, {arguments}{more}")
+    return Fixture(title, column, written, f"$${deadline}$${TRANSITION}{more}")
 
 
 _SHOWN = (
@@ -120,11 +118,9 @@ def _show(conn: Connection, fixture: Fixture) -> None:
 def _measure(conn: Connection) -> dict[str, int]:
     query = "SELECT purpose, buffers FROM pgttl.explain('t') WHERE buffers IS NOT NULL"
     found = {row["purpose"]: row["buffers"] for row in conn.execute(query)}
-    conn.execute("SELECT pgttl.settle('t')")
-    with conn.transaction():
-        before = value(conn, _BLOCKS)
-        conn.execute("SELECT pgttl.settle('t')")
-        found["idle pass"] = value(conn, _BLOCKS) - before
+    settle = partial(conn.execute, "SELECT pgttl.settle('t')")
+    settle()
+    found["idle pass"] = buffers_read(conn, settle)
     return found
 
 

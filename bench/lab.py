@@ -143,6 +143,16 @@ def expect(conn: Connection, query: str, wanted: object) -> None:
         raise RuntimeError(f"{query} gave {found}, not {wanted}")
 
 
+def buffers_read(conn: Connection, action: Callable[[], object]) -> int:
+    """Of the user's tables and indexes, in one transaction."""
+    query = """SELECT sum(pg_stat_get_xact_blocks_fetched(oid))::int FROM pg_class
+        WHERE relnamespace = 'public'::regnamespace"""
+    with conn.transaction():
+        before = value(conn, query)
+        action()
+        return int(value(conn, query) - before)
+
+
 def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[min(len(values) - 1, int(share * len(values)))]
 

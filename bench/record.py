@@ -2,7 +2,8 @@
 
 import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -13,16 +14,14 @@ DOCS = Path(__file__).parent.parent / "docs"
 HEAD = "| Part | Work | pgttl | Beside | Its figure | Ratio | Target |\n|" + "---|" * 7
 
 
-def table(page: Path, machine: str, order: Iterable[str], measured: dict[str, list[str]]) -> None:
-    """Replaces the rows of the measured parts. Rows from another machine or method are dropped."""
+def table(machine: str, order: list[str], part: str, rows: list[str]) -> None:
+    """Replaces one part's rows. Rows from another machine or method are dropped."""
+    page = DOCS / "performance.md"
     before, old, after = re.split(r"<!-- /?measured -->", page.read_text())
     kept = old.splitlines() if machine in old else []
-    rows = [
-        row
-        for part in order
-        for row in measured.get(part, [row for row in kept if row.startswith(f"| {part} |")])
-    ]
-    body = "\n".join([machine, "", HEAD, *rows])
+    parts = {name: [row for row in kept if row.startswith(f"| {name} |")] for name in order}
+    parts[part] = rows
+    body = "\n".join([machine, "", HEAD, *chain(*parts.values())])
     page.write_text(f"{before}<!-- measured -->\n{body}\n<!-- /measured -->{after}")
 
 

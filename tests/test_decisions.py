@@ -39,8 +39,8 @@ def test_the_supervisor_sends_and_logs_nothing_with_no_open_row(db, closed):
 
 def test_a_deadline_equal_to_now_is_due_and_a_microsecond_later_is_not(db):
     db(
-        "INSERT INTO t VALUES (1, '2030-01-01 00:00:00.000005Z'), (2, '2030-01-01"
-        " 00:00:00.000006Z')"
+        "INSERT INTO t VALUES (1, '2030-01-01 00:00:00.000005Z'),"
+        " (2, '2030-01-01 00:00:00.000006Z')"
     )
     assert db.settle_at("2030-01-01 00:00:00.000005Z") == 1
     assert expired(db) == [1]

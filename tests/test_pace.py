@@ -78,9 +78,8 @@ def test_the_end_of_a_notify_window_reads_again(db):
     db.supervise().asleep()
     db("INSERT INTO t VALUES (1, now())")
     written = db.one("SELECT expires_at FROM t")
-    assert wait_for(lambda: db.column("SELECT settled_at FROM pgttl.audit"))[
-        0
-    ] - written >= timedelta(0, 1)
+    settled = wait_for(lambda: db.column("SELECT settled_at FROM pgttl.audit"))[0]
+    assert settled - written >= timedelta(0, 1)
 
 
 def test_a_pause_with_a_duration_reads_nothing_and_ends_by_itself(db):
