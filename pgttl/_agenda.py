@@ -1,4 +1,4 @@
-"""When to call pgttl._step next for each policy. What a step does is decided in SQL."""
+"""When to call pgttl._v1_step next for each policy. What a step does is decided in SQL."""
 
 import json
 import math
@@ -10,10 +10,9 @@ from pgttl._link import Link
 from pgttl._logs import log, warn
 from pgttl._waiting import now
 
-_ROSTER = "SELECT coalesce(jsonb_agg(r ORDER BY r.id), '[]') FROM pgttl._roster AS r"
-_STEP = "SELECT pgttl._step(%s, %s, %s, %s, %s)"
-_STATUS = """SELECT pgttl._brief(state, next_deadline, due_estimate, failing_rows, last_error)
-FROM pgttl._inspect(%s, true)"""
+_ROSTER = "SELECT pgttl._v1_roster()"
+_STEP = "SELECT pgttl._v1_step(%s, %s, %s, %s, %s)"
+_STATUS = "SELECT pgttl._v1_status(%s, true)"
 POLL_SECONDS = 1.0
 _STATUS_SECONDS = 5.0
 
@@ -104,7 +103,7 @@ class Agenda:
 
     def _with_status(self, entry: Entry, step: Row) -> Row:
         """Keeps the metrics current through a long pass, which has no look."""
-        if "pass" not in entry.memo:
+        if not step["in_pass"]:
             entry.status_at = math.inf
         elif entry.status_at == math.inf:
             entry.status_at = now()

@@ -7,20 +7,25 @@ from contextlib import contextmanager
 
 import psycopg
 
-from pgttl._connection import Connection, Row, connect, connect_installed, value
+from pgttl._connection import SAFE_PATH, Connection, Row, connect, connect_installed, value
 from pgttl._errors import Error, describe, printable
 from pgttl._policy_file import Declaration
 from pgttl._reports import progress_bars
 
 _DEFAULTS = {"action": "delete", "audit": "keys", "index": "auto"}
-_DECLARE = "SELECT pgttl._declare(%s::regclass, %s, pgttl._current_path(), %s)"
+_DECLARE = "SELECT pgttl._declare(%s::regclass, %s, %s, %s)"
+# A table's exact name works bare, as a column's does.
+_TABLE = """SELECT pgttl._name(pgttl._value_as_written(%s, format(
+    'SELECT coalesce(pg_catalog.to_regclass(%%L),'
+    ' %%L::pg_catalog.text::pg_catalog.regclass)::pg_catalog.oid',
+    quote_ident(%s), %s::text)))"""
 _STORED = "SELECT to_jsonb(p) FROM pgttl.policies AS p WHERE policy = %s"
 _MINE = "SELECT policy FROM pgttl.policies WHERE owner = current_user ORDER BY policy"
 _INDEXES = """SELECT pgttl._call(p, 'index') FROM pgttl._find(%s, 'own') AS p
-WHERE p.index = 'auto'"""
+WHERE p.index OPERATOR(pg_catalog.=) 'auto'"""
 _PROGRESS = """SELECT phase, greatest(blocks_done, tuples_done) AS done,
-    nullif(greatest(blocks_total, tuples_total), 0) AS total
-FROM pg_stat_progress_create_index WHERE pid = %s"""
+    greatest(blocks_total, tuples_total) AS total
+FROM pg_catalog.pg_stat_progress_create_index WHERE pid OPERATOR(pg_catalog.=) %s"""
 
 Say = Callable[[str], None]
 
@@ -34,16 +39,13 @@ def _about(declaration: Declaration, key: str | None = None) -> Iterator[None]:
         raise Error(f"{place}: {describe(error).rstrip('.')}. Nothing was changed") from None
 
 
-def _resolve(conn: Connection, declaration: Declaration) -> Row:
+def _resolve(conn: Connection, declaration: Declaration, path: str) -> Row:
     """create_policy's arguments, with each value that a cast can refuse checked under its key."""
     given = _DEFAULTS | {"replace": True} | declaration.arguments
     for key in ("relation", "archive_to"):
         if key in given:
             with _about(declaration, key):
-                # A table's exact name works bare, as a column's does.
-                query = """SELECT pgttl._name(coalesce(to_regclass(quote_ident(%s)),
-                                                       %s::text::regclass))"""
-                given[key] = value(conn, query, given[key], given[key])
+                given[key] = value(conn, _TABLE, path, given[key], given[key])
     if "after" in given:
         with _about(declaration, "after"):
             given["after"] = value(conn, "SELECT %s::interval::text", given["after"])
@@ -57,11 +59,11 @@ def _resolve(conn: Connection, declaration: Declaration) -> Row:
     return given
 
 
-def _declare(conn: Connection, declaration: Declaration, dry_run: bool) -> Row:
-    given = _resolve(conn, declaration)
+def _declare(conn: Connection, declaration: Declaration, path: str, dry_run: bool) -> Row:
+    given = _resolve(conn, declaration, path)
     before = value(conn, _STORED, given.get("name")) or {}
     with _about(declaration):
-        result: Row = value(conn, _DECLARE, given.pop("relation"), json.dumps(given), dry_run)
+        result: Row = value(conn, _DECLARE, given.pop("relation"), json.dumps(given), path, dry_run)
     name = result["policy"]
     changes = result["changed"] = result["changed"] or {}
     for key in changes.keys() & {"deadline", "only_when"}:
@@ -109,7 +111,9 @@ def _showing_progress(dsn: str, pid: int, policy: str) -> Iterator[None]:
             while not finished.wait(0.2):
                 for row in conn.execute(_PROGRESS, [pid]):
                     title = f"{printable(policy)}: {row['phase']}"
-                    bars.update(bar, description=title, completed=row["done"], total=row["total"])
+                    bars.update(
+                        bar, description=title, completed=row["done"], total=row["total"] or None
+                    )
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -132,10 +136,13 @@ def apply(
     with connect_installed(dsn) as conn:
         conn.add_notice_handler(relay)
         results: dict[str, Row] = {}
+        # Only the file's own names are looked up on the user's path, where others may create.
+        path = value(conn, "SELECT pgttl._current_path()")
         with conn.transaction(force_rollback=dry_run):
+            conn.execute(SAFE_PATH)
             conn.execute("SET LOCAL IntervalStyle = postgres")
             for declaration in declarations:
-                result = _declare(conn, declaration, dry_run)
+                result = _declare(conn, declaration, path, dry_run)
                 if results.setdefault(result["policy"], result) is not result:
                     raise Error(
                         f"{declaration.place}, key 'name': an earlier policy is also called"

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import psycopg
@@ -58,10 +60,34 @@ def label(dsn: str) -> str:
 
 
 def connect(dsn: str) -> Connection:
-    """An autocommit connection. An empty DSN means libpq's environment."""
+    """An autocommit connection. An empty DSN means libpq's environment.
+
+    Of several hosts it takes the primary, where one answers and the DSN does not choose.
+    """
     parts = _DEFAULTS | parse(dsn)
     if "PGCONNECT_TIMEOUT" not in os.environ:
         parts.setdefault("connect_timeout", "10")
+    conn = _open(parts)
+    chosen = parts.get("target_session_attrs") or os.environ.get("PGTARGETSESSIONATTRS")
+    if is_standby(conn) and not chosen:
+        with suppress(Error):
+            primary = _open(parts | {"target_session_attrs": "primary"})
+            conn.close()
+            return primary
+    return conn
+
+
+def is_standby(conn: Connection) -> bool:
+    return conn.info.parameter_status("in_hot_standby") == "on"
+
+
+def has_several_hosts(dsn: str) -> bool:
+    parts = parse(dsn)
+    variables = {"host": "PGHOST", "hostaddr": "PGHOSTADDR"}
+    return any("," in parts.get(key, os.environ.get(name, "")) for key, name in variables.items())
+
+
+def _open(parts: dict[str, str]) -> Connection:
     try:
         return psycopg.connect(
             psycopg.conninfo.make_conninfo("", **parts),
@@ -84,9 +110,12 @@ def value(conn: Connection, query: str, *params: object) -> Any:
     return next(iter(row.values())) if row else None
 
 
-INSTALLED = "SELECT to_regclass('pgttl._installed') IS NOT NULL"
-SCHEMA = """SELECT jsonb_build_object('release', release, 'checksum', checksum, 'migrations',
-    ARRAY(SELECT name FROM pgttl._migrations)) FROM pgttl._installed"""
+INSTALLED = "SELECT pg_catalog.to_regclass('pgttl._installed') IS NOT NULL"
+SCHEMA = """SELECT pg_catalog.jsonb_build_object('release', release, 'checksum', checksum,
+    'migrations', ARRAY(SELECT name FROM pgttl._migrations)) FROM pgttl._installed"""
+HAS_PROTOCOLS = "SELECT pg_catalog.to_regproc('pgttl._protocols') IS NOT NULL"
+PROTOCOL = 1
+SAFE_PATH = "SET LOCAL search_path = pg_catalog, pg_temp"
 
 
 def refuse_newer(schema: Row, sources: Sources) -> None:
@@ -109,6 +138,18 @@ def check_schema(schema: Row | None) -> None:
         raise Error(
             f"the database has pgttl {schema['release']}, and this program is {sources.release}."
             " Run: pgttl install"
+        )
+
+
+def check_protocol(ask: Callable[[str], Any]) -> None:
+    """A supervisor or a consumer works with any release that still speaks its protocol."""
+    if not ask(HAS_PROTOCOLS):
+        check_schema(ask(SCHEMA) if ask(INSTALLED) else None)
+    elif PROTOCOL not in ask("SELECT pgttl._protocols()"):
+        raise Error(
+            f"the database's pgttl schema (release {ask('SELECT pgttl.version()')}) is newer than"
+            f" this program, and no longer speaks its protocol ({PROTOCOL}). Upgrade the pgttl"
+            f" package"
         )
 
 

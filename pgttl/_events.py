@@ -1,26 +1,52 @@
 """A consumer of a subscription's events."""
 
+import json
 import logging
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import psycopg
 
-from pgttl._connection import Connection, connect, value
+from pgttl._connection import HAS_PROTOCOLS, Connection, check_protocol, connect, value
 from pgttl._errors import UnreachableError, describe
 from pgttl._waiting import Backoff, Stop, listen, now
 
 _logger = logging.getLogger("pgttl.consumer")
 # In a failover, a connection may reach the standby before it is promoted.
 _PASSING = (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction, UnreachableError)
+# A consumer calls only public functions, so it also works with a schema older than the protocol.
+_CLAIM = """SELECT receipt, policy, key::pg_catalog.text, data::pg_catalog.text, action, reason
+FROM pgttl.claim(%s, %s, %s)"""
+_WAIT = """SELECT pg_catalog.date_part('epoch', pgttl.next_event(%s))
+    OPERATOR(pg_catalog.-) pg_catalog.date_part('epoch', pg_catalog.clock_timestamp())"""
+
+
+def _float_if_exact(digits: str) -> float | Decimal:
+    return float(digits) if Decimal(repr(float(digits))) == Decimal(digits) else Decimal(digits)
+
+
+def _connect(dsn: str) -> Connection:
+    conn = connect(dsn)
+    with ExitStack() as on_error:
+        on_error.callback(conn.close)
+        if value(conn, HAS_PROTOCOLS):
+            check_protocol(partial(value, conn))
+        on_error.pop_all()
+    return conn
 
 
 @dataclass(frozen=True)
 class Event:
-    """One settled row. `key` is None where the policy audits counts."""
+    """One settled row. `key` is None where the policy audits counts.
+
+    A number with decimals is a Decimal in `key`, and in `data` where a float would change it.
+    """
 
     policy: str
     key: dict[str, Any] | None
@@ -57,7 +83,7 @@ class Consumer:
 
     def drain(self) -> int:
         """Handles the events that can be claimed now, and returns how many succeeded."""
-        with connect(self._dsn) as conn:
+        with _connect(self._dsn) as conn:
             return self._drain(conn)
 
     def run(self) -> None:
@@ -65,7 +91,7 @@ class Consumer:
         backoff = Backoff()
         while not self._stop.is_set:
             try:
-                with connect(self._dsn) as conn:
+                with _connect(self._dsn) as conn:
                     backoff.reset()
                     self._serve(conn)
             except _PASSING as error:
@@ -78,13 +104,12 @@ class Consumer:
 
     def _serve(self, conn: Connection) -> None:
         # A pooler has a backend's pid of its own making, and may pass on no notification.
-        pooled = value(conn, "SELECT pg_backend_pid()") != conn.info.backend_pid
+        pooled = value(conn, "SELECT pg_catalog.pg_backend_pid()") != conn.info.backend_pid
         if not pooled:
             conn.execute("LISTEN pgttl_events")
         while not self._stop.is_set:
             self._drain(conn)
-            query = "SELECT pgttl._seconds_until(pgttl.next_event(%s))"
-            wait = value(conn, query, self._subscription)
+            wait = value(conn, _WAIT, self._subscription)
             # An event that is due and was not claimed is being claimed by another consumer.
             wait = math.inf if wait is None else max(wait, 0.02)
             wake_at = now() + (min(wait, 1) if pooled else wait)
@@ -99,12 +124,13 @@ class Consumer:
             lease_ends = now() + self._lease.total_seconds()
             with conn.transaction():
                 rows = conn.execute(
-                    "SELECT * FROM pgttl.claim(%s, %s, %s)",
-                    [self._subscription, self._max_rows, self._lease],
+                    _CLAIM, [self._subscription, self._max_rows, self._lease]
                 ).fetchall()
             if not rows:
                 break
             for row in rows:
+                row["key"] = json.loads(row["key"] or "null", parse_float=Decimal)
+                row["data"] = json.loads(row["data"] or "null", parse_float=_float_if_exact)
                 handled += self._handle(conn, row.pop("receipt"), Event(**row))
                 if now() >= lease_ends:
                     break  # the rest may be another consumer's by now

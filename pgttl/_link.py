@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 
-from pgttl._connection import INSTALLED, SCHEMA, check_schema, connect, value
+from pgttl._connection import SAFE_PATH, check_protocol, connect, value
 from pgttl._errors import Error, describe
 from pgttl._waiting import Stop, listen, now
 
@@ -35,7 +35,8 @@ class Link:
     def adopt_time_limit(self) -> None:
         """Takes the session's own statement_timeout, if it has one."""
         self._give_up_at = now() + _GRACE * 2
-        query = "SELECT setting::int FROM pg_settings WHERE name = 'statement_timeout'"
+        query = """SELECT setting::int FROM pg_catalog.pg_settings
+            WHERE name OPERATOR(pg_catalog.=) 'statement_timeout'"""
         self._limit_ms = value(self.conn, query) or _DEFAULT_LIMIT_MS
         self._give_up_at = math.inf
 
@@ -46,15 +47,15 @@ class Link:
         nothing is set on the session, which a pooler may share.
         """
         script = (
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; {SAFE_PATH};"
             f" SET LOCAL statement_timeout = {self._limit_ms}; {query}; COMMIT"
         )
         self._give_up_at = now() + (within or self._limit_ms / 1000 + _GRACE)
         try:
             with psycopg.ClientCursor(self.conn, row_factory=psycopg.rows.tuple_row) as cursor:
                 cursor.execute(script, params or None)
-                cursor.nextset()
-                cursor.nextset()
+                for _ in range(3):
+                    cursor.nextset()
                 row = cursor.fetchone() if cursor.description else None
             return row[0] if row else None
         except psycopg.Error:
@@ -73,7 +74,7 @@ class Link:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def check_schema(self) -> None:
-        check_schema(self.ask(SCHEMA) if self.ask(INSTALLED) else None)
+        check_protocol(self.ask)
 
     def is_pooled(self, stop: Stop) -> bool:
         """Behind a pooler in transaction mode LISTEN succeeds, and then hears only itself."""
@@ -82,7 +83,7 @@ class Link:
         channel = f"pgttl_probe_{secrets.token_hex(8)}"
         self.ask(f"LISTEN {channel}")
         with connect(self._dsn) as other:
-            other.execute("SELECT pg_notify(%s, 'probe')", [channel])
+            other.execute("SELECT pg_catalog.pg_notify(%s, 'probe')", [channel])
         heard = listen(self.conn, 1, stop)
         self.ask(f"UNLISTEN {channel}")
         return not heard

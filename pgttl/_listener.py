@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import psycopg
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from pgttl._connection import Row, connect_installed, value
+from pgttl._connection import SAFE_PATH, Row, connect, value
 from pgttl._errors import Error, describe
 from pgttl._logs import log
 from pgttl._metrics import Metrics
@@ -37,9 +37,9 @@ class _RefusedError(Exception):
 
 def _pace(dsn: str, policy: str, changes: Row) -> Row:
     """Applies all of the changes or none, with the rights of the supervisor's role."""
-    with connect_installed(dsn) as conn, conn.transaction():
+    with connect(dsn) as conn, conn.transaction():
+        conn.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {SAFE_PATH}")
         conn.execute("SET LOCAL statement_timeout = '30s'; SET LOCAL IntervalStyle = postgres")
-        conn.execute("SELECT pgttl._find(%s, 'watch')", [policy])
         for key, item in changes.items():
             if key == "paused":
                 conn.execute(f"SELECT pgttl.{'pause' if item else 'resume'}(%s)", [policy])
@@ -47,6 +47,8 @@ def _pace(dsn: str, policy: str, changes: Row) -> Row:
                 text = None if item is None else str(item)
                 conn.execute("SELECT pgttl.configure(%s, %s, %s::text)", [policy, key, text])
         row = value(conn, "SELECT to_jsonb(p) FROM pgttl.policies AS p WHERE policy = %s", policy)
+    if row is None:
+        raise _RefusedError(HTTPStatus.NOT_FOUND, f"there is no policy {policy[:200]!r}")
     return {key: row[key] for key in ("policy", "paused", "paused_until", *SETTINGS)}
 
 
@@ -73,9 +75,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.OK, body, CONTENT_TYPE_LATEST)
         elif path == "/healthz":
             roles = {s.database: s.role for s in self.server.supervisors}
-            healthy = "connecting" not in roles.values()
-            status = HTTPStatus.OK if healthy else HTTPStatus.SERVICE_UNAVAILABLE
-            self._send_json(status, {"healthy": healthy, "databases": roles})
+            problems = {s.database: s.problem for s in self.server.supervisors if s.problem}
+            status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
+            health = {"healthy": not problems, "databases": roles, "problems": problems}
+            self._send_json(status, health)
         else:
             self.do_POST()
 

@@ -14,16 +14,8 @@ from pgttl._link import Link
 from pgttl._service import run_threads, stop_on_signals
 from pgttl._waiting import Stop, now
 
-_POLICIES = """SELECT coalesce(jsonb_agg(jsonb_build_object('id', id, 'name', name)), '[]')
-FROM pgttl._find_all(NULL, 'drive')"""
-_ESTIMATE = "SELECT due_estimate FROM pgttl._inspect(%s, true)"
-_TRIM = "SELECT count(*) FROM pgttl._roster WHERE pgttl._trim(id) = '-infinity'"
-# Both forms are made in SQL: Python holds neither infinity nor the year 20000.
-_REPORT = """SELECT jsonb_build_object(
-    'state', state, 'failing_rows', failing_rows, 'error', last_error,
-    'next_deadline', regexp_replace(to_jsonb(next_deadline AT TIME ZONE 'UTC') #>> '{}',
-                                    '([0-9])$', '\\1+00:00'),
-    'order', greatest(date_part('epoch', next_deadline), -1e18)) FROM pgttl._inspect(%s, false)"""
+_STATUS = "SELECT pgttl._v1_status(%s, %s)"
+_REPORTED = ("state", "failing_rows", "next_deadline", "order")
 
 Advance = Callable[[int], None]
 Track = Callable[[str, int, Callable[[], int | None]], Advance]
@@ -46,6 +38,11 @@ def _progress() -> Iterator[Track]:
         yield track
 
 
+def _due_estimate(link: Link, policy_id: int) -> int | None:
+    estimate: int | None = link.ask(_STATUS, policy_id, True)["due_estimate"]
+    return estimate
+
+
 class _Pass:
     def __init__(self, dsn: str, origin: bool, stop: Stop, track: Track) -> None:
         self._dsn, self._origin, self._stop, self._track = dsn, origin, stop, track
@@ -62,11 +59,12 @@ class _Pass:
             if self._origin:
                 link.tag_origin(pooled=link.is_pooled(self._stop))
             self._drain(link)
-            while not self._stop.is_set and link.ask(_TRIM):
+            while not self._stop.is_set and link.ask("SELECT pgttl._v1_trim()"):
                 pass
             for policy_id, report in self.policies.items():
-                seen = link.ask(_REPORT, policy_id)
-                report |= seen | {"error": report["error"] or seen["error"]}
+                seen = link.ask(_STATUS, policy_id, False)
+                report |= {key: seen[key] for key in _REPORTED}
+                report["error"] = report["error"] or seen["error"]
             self.error = None
         except (Error, psycopg.Error) as error:
             self.error = describe(error)
@@ -76,7 +74,11 @@ class _Pass:
                 self.link = None
 
     def _drain(self, link: Link) -> None:
-        entries = [Entry(row["id"], row["name"], timer=now()) for row in link.ask(_POLICIES)]
+        entries = [
+            Entry(row["id"], row["name"], timer=now())
+            for row in link.ask("SELECT pgttl._v1_roster()")
+            if not row["dropped"]
+        ]
         bars: dict[int, Advance] = {}
         for entry in entries:
             self.policies[entry.id] = {
@@ -96,7 +98,7 @@ class _Pass:
             if step.get("finished") or step.get("dropped"):
                 entries.remove(entry)
             elif entry.id not in bars:
-                left = partial(link.ask, _ESTIMATE, entry.id)
+                left = partial(_due_estimate, link, entry.id)
                 bars[entry.id] = self._track(entry.name, report["settled"], left)
 
 

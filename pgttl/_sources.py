@@ -1,12 +1,28 @@
 """The SQL sources as one script, which serves every install, extension and upgrade."""
 
 import hashlib
+import re
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries sql/ inside the package; a checkout has it alongside.
 _ROOT = _PACKAGE / "sql" if (_PACKAGE / "sql").is_dir() else _PACKAGE.parent / "sql"
 
+# A routine with its overloads: all up to the next statement of another kind or name.
+_ROUTINE = re.compile(
+    r"^CREATE OR REPLACE (?:FUNCTION|PROCEDURE) pgttl\.(\w+)\(.*?"
+    r"(?=^(?:CREATE (?!OR REPLACE \w+ pgttl\.\1\()|COMMENT )|\Z)",
+    re.MULTILINE | re.DOTALL,
+)
+_PUBLIC_VIEW = re.compile(r"^CREATE OR REPLACE VIEW pgttl\.([^\W_]\w*)", re.MULTILINE)
+_DEFINE = r"SELECT pgttl._define('\1', $definition$\g<0>$definition$);\n"
+_SESSION = """SET LOCAL search_path = pg_catalog, pg_temp;
+SET LOCAL standard_conforming_strings = on;
+SET LOCAL transform_null_equals = off;
+SET LOCAL array_nulls = on;
+SET LOCAL pgttl.routines = '{{{routines}}}';
+SET LOCAL pgttl.views = '{{{views}}}';
+"""
 _MIGRATION = """DO $ledger$ BEGIN
 IF NOT EXISTS (SELECT FROM pgttl._migrations WHERE name = '{name}') THEN
     EXECUTE $migration${body}$migration$;
@@ -16,7 +32,6 @@ END $ledger$;
 """
 _RECORD = """INSERT INTO pgttl._installed (release, checksum) VALUES ('{release}', '{checksum}')
 ON CONFLICT (single) DO UPDATE SET release = excluded.release, checksum = excluded.checksum;
-SELECT pgttl._announce(0);
 """
 _CONTROL = """comment = 'Row expiry and retention'
 default_version = '{release}'
@@ -29,8 +44,8 @@ encoding = UTF8
 
 class Sources:
     def __init__(self, root: Path = _ROOT) -> None:
-        self._root = root
-        self.releases = (root / "releases.txt").read_text(encoding="utf-8").split()
+        self.root = root
+        self.releases = self._read("releases.txt").split()
         self.release = self.releases[-1]
 
     @property
@@ -38,19 +53,25 @@ class Sources:
         return {path.stem: path for path in self._files("migrations")}
 
     def _files(self, folder: str) -> list[Path]:
-        return sorted((self._root / folder).glob("*.sql"))
+        return sorted((self.root / folder).glob("*.sql"))
+
+    def _read(self, path: str | Path) -> str:
+        return (self.root / path).read_text(encoding="utf-8")
 
     def _body(self) -> str:
-        def read(path: Path) -> str:
-            return path.read_text(encoding="utf-8")
-
-        routines = [*self._files("internal"), *self._files("api"), self._root / "finish.sql"]
+        code = "\n".join(map(self._read, [*self._files("internal"), *self._files("api")]))
+        routines, views = ",".join(_ROUTINE.findall(code)), ",".join(_PUBLIC_VIEW.findall(code))
         return "\n".join(
             [
-                "SET LOCAL search_path = pg_catalog, pg_temp;",
-                read(self._root / "ledger.sql"),
-                *(_MIGRATION.format(name=n, body=read(p)) for n, p in self.migrations.items()),
-                *map(read, routines),
+                _SESSION.format(routines=routines, views=views),
+                *(self._read(f"install/{step}.sql") for step in ("ledger", "lock", "clear")),
+                *(
+                    _MIGRATION.format(name=n, body=self._read(p))
+                    for n, p in self.migrations.items()
+                ),
+                self._read("install/define.sql"),
+                _ROUTINE.sub(_DEFINE, code),
+                self._read("install/finish.sql"),
             ]
         )
 

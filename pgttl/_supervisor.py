@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 import psycopg
 
 from pgttl._agenda import POLL_SECONDS, Agenda
-from pgttl._connection import Row, label
+from pgttl._connection import Row, has_several_hosts, label
 from pgttl._errors import Error, UnreachableError, describe
 from pgttl._link import Link
 from pgttl._logs import log, warn
@@ -41,11 +42,17 @@ def rank(node: str, database: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{node}\0{database}".encode()).digest()[:4], "big") >> 1
 
 
+def _check(link: Link) -> None:
+    link.check_schema()
+    link.ask("SELECT pgttl._v1_check()")
+
+
 class Supervisor:
     def __init__(self, dsn: str, options: Options, stop: Stop, metrics: "Metrics | None") -> None:
         self.dsn = dsn
         self.database = label(dsn)
         self.role = "connecting"
+        self.problem: str | None = "not connected yet"  # why it cannot drive
         self.link: Link | None = None
         self._options = options
         self._stop = stop
@@ -68,7 +75,7 @@ class Supervisor:
                 reason = "no answer in time" if self.link and self.link.cut else describe(error)
                 if reason != said or self.role != "connecting":
                     warn("reconnecting", database=self.database, reason=reason)
-                said = reason
+                said = self.problem = reason
                 if self.role != "connecting" and now() - began > 5:
                     backoff.reset()
             finally:
@@ -79,6 +86,7 @@ class Supervisor:
             backoff.wait(self._stop)
 
     def _become(self, role: str, reason: str | None = None) -> None:
+        self.problem = self.problem or "not connected" if role == "connecting" else None
         if role != self.role and role != "connecting":
             self._has_worked = True
             log(role, database=self.database, reason=reason)
@@ -89,10 +97,11 @@ class Supervisor:
     def _serve(self, link: Link) -> None:
         link.adopt_time_limit()
         while link.ask("SELECT pg_is_in_recovery()") and not self._stop.is_set:
+            if has_several_hosts(self.dsn):
+                raise UnreachableError("none of the hosts is a primary")
             self._become("standby", "the server is in recovery; waiting for its promotion")
             self._stop.wait(1)
-        link.check_schema()
-        link.ask("SELECT pgttl._require_level('driver', 'run the supervisor')")
+        _check(link)
         if link.is_pooled(self._stop):
             if self._options.origin:
                 link.tag_origin(pooled=True)
@@ -102,7 +111,7 @@ class Supervisor:
         link.ask(_SESSION)
         link.ask("LISTEN pgttl")  # before any read, so that no write falls between the two
         if self._rank is not None:
-            link.ask("SELECT pgttl._enlist(%s)", self._rank)
+            link.ask("SELECT pgttl._v1_enlist(%s)", self._rank)
         while self._follow(link):
             self._lead(link)
 
@@ -116,7 +125,7 @@ class Supervisor:
         heard: set[int] = set()
         beside: Agenda | None = None
         while not self._stop.is_set:
-            query = "SELECT pgttl._follow(%s, %s::bigint[], %s)"
+            query = "SELECT pgttl._v1_follow(%s, %s::bigint[], %s)"
             memo = link.ask(query, json.dumps(memo), list(heard), self._rank)
             if memo.get("lead"):
                 return True
@@ -130,12 +139,16 @@ class Supervisor:
                 beside = self._poll(link, check_at, beside)
             elif memo["wait"] >= 1:
                 self._become("following")
+            if memo.get("stuck") and self._options.origin:
+                self.problem = "the leader is silent, and holds the replication origin"
             while True:
                 for payload in listen(link.conn, check_at - now(), self._stop):
                     if payload == "pong":
                         memo = {}
                     elif hint := _HINT.fullmatch(payload):
                         heard.add(int(hint[2]) if len(heard) < 10_000 else 0)
+                    if payload == "change 0":  # an install, or a change of levels
+                        _check(link)
                 if now() >= check_at or self._stop.is_set:
                     break
         return False
@@ -146,8 +159,8 @@ class Supervisor:
         refresh_at = noted_at = -math.inf
         while now() < until and not self._stop.is_set:
             if now() >= noted_at + 5:
-                link.check_schema()
-                link.ask("SELECT pgttl._note_driver('supervisor', '15 s')")
+                _check(link)
+                link.ask("SELECT pgttl._v1_alive()")
                 noted_at = now()
             if now() >= refresh_at:
                 agenda.refresh()
@@ -157,23 +170,27 @@ class Supervisor:
         return agenda
 
     def _lead(self, link: Link) -> None:
-        link.check_schema()
+        _check(link)
         if self._options.origin:
             link.tag_origin(pooled=False)
         agenda = self._agenda(link, leading=True)
         agenda.refresh()
         self._become("leading")
-        promised = now()
+        promised, offset = now(), time.time() - now()
         heartbeat = self._options.heartbeat or math.inf
         while not self._stop.is_set:
             wake_at = min(max(agenda.due_at(), now()), 1e11)
             if abs(wake_at - promised) > 0.5:
-                link.ask("SELECT pgttl._set_promise(%s)", wake_at - now())
+                link.ask("SELECT pgttl._v1_promise(%s)", wake_at - now())
                 promised = wake_at
             beat_at = link.used_at + heartbeat
             payloads = set(listen(link.conn, min(wake_at, beat_at) - now(), self._stop))
             if not self._hear(link, agenda, payloads):
                 break
+            # The server's clock may have been set too, and the waits were counted on the old one.
+            if abs(time.time() - now() - offset) > 1:
+                offset = time.time() - now()
+                agenda.hint(0, "change")
             if now() >= beat_at:
                 link.ask("SELECT 1", within=heartbeat)
             # After a notification, the promise is brought forward before any work is begun.
@@ -181,16 +198,16 @@ class Supervisor:
                 agenda.step()
         if self._options.origin:
             link.untag_origin()
-        link.ask("SELECT pgttl._resign()")
+        link.ask("SELECT pgttl._v1_resign()")
 
     def _hear(self, link: Link, agenda: Agenda, payloads: set[str]) -> bool:
         """Returns False if a better-ranked supervisor wants the lead. Anyone can send these."""
         hints = [hint for hint in map(_HINT.fullmatch, payloads) if hint]
         if any(hint[1] == "change" for hint in hints):
-            link.check_schema()
+            _check(link)
             agenda.refresh()
         for hint in hints:
             agenda.hint(int(hint[2]), hint[1])
         if "ping" in payloads:
             link.ask("NOTIFY pgttl, 'pong'")
-        return not ("yield" in payloads and link.ask("SELECT pgttl._outranked(%s)", self._rank))
+        return not ("yield" in payloads and link.ask("SELECT pgttl._v1_outranked(%s)", self._rank))

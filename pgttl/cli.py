@@ -16,7 +16,7 @@ import click
 import psycopg
 
 from pgttl import __version__, _installer, _logs
-from pgttl._connection import Connection, Row, connect, connect_installed, label, value
+from pgttl._connection import SAFE_PATH, Connection, Row, connect, connect_installed, label, value
 from pgttl._errors import Error, UsageError, describe, printable
 from pgttl._sources import Sources
 
@@ -127,6 +127,7 @@ def _run(
 def _rows(conn: Connection, query: str, *params: object) -> list[Row]:
     """Through JSON, since Python's datetime cannot hold every timestamp."""
     with conn.transaction():
+        conn.execute(SAFE_PATH)
         conn.execute("SET LOCAL TimeZone = 'UTC'; SET LOCAL IntervalStyle = postgres")
         rows: list[Row] | None = value(conn, f"SELECT json_agg(x) FROM ({query}) AS x", *params)
     return rows or []

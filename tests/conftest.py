@@ -2,7 +2,11 @@
 
 import itertools
 import os
+import shutil
+import subprocess
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,8 +14,9 @@ from pytest_postgresql.janitor import DatabaseJanitor
 
 from pgttl import _installer
 from pgttl._connection import connect
-from pgttl._server import Server
+from pgttl._server import Server, binaries
 from pgttl._sources import Sources
+from tests.releases import COMMITS, Release
 from tests.support import Db
 
 FAST = {"fsync": "off", "autovacuum": "off", "wal_level": "logical", "timezone": "UTC"}
@@ -85,3 +90,26 @@ def own_server(stack):
         return Db(running.dsn("app", "app"), running, stack)
 
     return start
+
+
+@pytest.fixture
+def movable_db(own_server, stack):
+    """A server of its own, whose extension folder the test may write to."""
+    source = binaries()
+    share = subprocess.check_output([source / "pg_config", "--sharedir"], text=True).strip()
+    library = subprocess.check_output([source / "pg_config", "--pkglibdir"], text=True).strip()
+    root = stack.enter_context(tempfile.TemporaryDirectory())
+    os.chmod(root, 0o755)
+
+    def needless(folder, names):
+        return [name for name in names if name == "bitcode" or not Path(folder, name).exists()]
+
+    bundled = source.parents[2].glob(f"{source.parents[1].name}.libs")  # a wheel's libraries
+    for folder in map(str, (source, share, library, *bundled)):
+        shutil.copytree(folder, root + folder, dirs_exist_ok=True, ignore=needless)
+    return own_server(installed=False, bindir=Path(root + str(source)))
+
+
+@pytest.fixture(scope="session", params=COMMITS)
+def release(request, tmp_path_factory):
+    return Release(request.param, tmp_path_factory.mktemp("release"))

@@ -191,8 +191,8 @@ class Db:
         lines = self.tool("pg_dump", "--schema-only", *options, self.dsn).splitlines()
         return [line for line in lines if not line.startswith(("\\restrict", "\\unrestrict"))]
 
-    def supervise(self, *options, dsn=None, role="leading", env=None):
-        process = Process(self, "--dsn", dsn or self.dsn, *options, env=env)
+    def supervise(self, *options, dsn=None, role="leading", env=None, cwd=None):
+        process = Process(self, "--dsn", dsn or self.dsn, *options, env=env, cwd=cwd)
         if role:
             process.wait_for(role)
         return process
@@ -220,7 +220,7 @@ class Latch:
 class Process:
     """A running `pgttl run`, and its log."""
 
-    def __init__(self, db, *options, env=None):
+    def __init__(self, db, *options, env=None, cwd=None):
         self._db = db
         self.name = f"supervisor_{time.monotonic_ns()}"
         self._path = db.server.folder / self.name
@@ -228,6 +228,7 @@ class Process:
             self.process = subprocess.Popen(
                 [*PGTTL, "run", "--log-format", "json", *map(str, options)],
                 stderr=log,
+                cwd=cwd,
                 env=os.environ | {"PGAPPNAME": self.name} | (env or {}),
             )
         db.stack.callback(self.kill)

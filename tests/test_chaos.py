@@ -16,7 +16,7 @@ BROKEN = {
         "CASE WHEN p.after = '0' THEN now_sql",
         "CASE WHEN p.after = '0' THEN '$1 + ''200 ms'''",
     ),
-    "cancelled or held, and lost": ("E'\\n) IS FALSE', 'true')", "E'\\n) IS NOT NULL', 'true')"),
+    "cancelled or held, and lost": ("|| ') IS FALSE' END", "|| ') IS NOT NULL' END"),
     "forgotten": ("PERFORM pg_notify('pgttl', 'write ' || TG_ARGV[0]);", "NULL;"),
     "not one audit row": ("IF total.settled > 0 THEN\n", "IF total.settled > 1 THEN\n"),
     "event lost or invented": ("NEW.keys, NEW.data) AS r;", "NEW.keys, NEW.data) AS r LIMIT 1;"),

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +13,10 @@ import pytest
 import pgttl
 from pgttl import _installer
 from pgttl._errors import Error
-from pgttl._server import binaries
 from pgttl._sources import Sources
 from tests.conftest import install
-from tests.support import ROOT, cli, need, wait_for
+from tests.releases import later_release, rewrite
+from tests.support import PAST, ROOT, cli, need, wait_for
 from tests.test_schema_changes import assert_works, populate, restore, stored
 
 WRITTEN = "SELECT xmin::text FROM pg_proc UNION ALL SELECT xmin::text FROM pg_class ORDER BY 1"
@@ -52,9 +51,7 @@ def test_only_the_owner_installs_and_never_over_other_objects(bare):
 @pytest.fixture
 def next_release(tmp_path):
     """Today's sources, with a migration, one more argument, and a routine fewer."""
-    root = shutil.copytree(ROOT / "sql", tmp_path / "sql")
-    with (root / "releases.txt").open("a") as file:
-        file.write("9.0.0\n")
+    root = later_release(tmp_path).root
     (root / "migrations/9000_more.sql").write_text(
         "CREATE TABLE pgttl._more (id serial PRIMARY KEY);"
         " ALTER TABLE pgttl._progress ADD more int;"
@@ -89,6 +86,7 @@ def test_a_failed_upgrade_changes_nothing(db, next_release):
 
 def test_a_schema_that_is_too_new_is_refused(db, next_release):
     running = db.supervise()
+    rewrite(next_release, "RETURN ARRAY[1];", "RETURN ARRAY[2];")
     install(db.dsn, next_release)
     wait_for(lambda: "newer than this program" in str(running.log("reconnecting")))
     for command in ("run", "install", "status"):
@@ -133,29 +131,10 @@ def test_uninstall_takes_nothing_of_the_users(db, mine):
     assert "mine" in done.stderr or "other objects depend" in done.stderr
 
 
-@pytest.fixture
-def extension_db(own_server, stack):
-    """A server of its own, whose extension folder the test may write to."""
-    source = binaries()
-    share = subprocess.check_output([source / "pg_config", "--sharedir"], text=True).strip()
-    library = subprocess.check_output([source / "pg_config", "--pkglibdir"], text=True).strip()
-    root = stack.enter_context(tempfile.TemporaryDirectory())
-    os.chmod(root, 0o755)
-
-    def needless(folder, names):
-        return [name for name in names if name == "bitcode" or not Path(folder, name).exists()]
-
-    bundled = source.parents[2].glob(f"{source.parents[1].name}.libs")  # a wheel's libraries
-    for folder in map(str, (source, share, library, *bundled)):
-        shutil.copytree(folder, root + folder, dirs_exist_ok=True, ignore=needless)
-    db = own_server(installed=False, bindir=Path(root + str(source)))
-    assert cli("install-extension", "--pg-config", db.server.bindir / "pg_config").returncode == 0
-    return db
-
-
 @pytest.mark.slow
-def test_the_extension_keeps_its_data_in_dumps_and_through_an_update(extension_db, next_release):
-    db = extension_db
+def test_the_extension_keeps_its_data_in_dumps_and_through_an_update(movable_db, next_release):
+    db = movable_db
+    assert cli("install-extension", "--pg-config", db.server.bindir / "pg_config").returncode == 0
     db("CREATE EXTENSION pgttl")
     populate(db)
     monitor = db.role("monitor", "monitor")
@@ -208,6 +187,10 @@ def test_policies_survive_pg_upgrade(own_server):
     need(older and newer, "a pair of servers, named by PGTTL_UPGRADE_FROM and PGTTL_UPGRADE_TO,")
     old = own_server(bindir=Path(older))
     populate(old)
+    old("CREATE TABLE users (id int, expires_at timestamptz, system_user text)")
+    old(f"INSERT INTO users VALUES (1, {PAST}, 'root'), (2, {PAST}, 'root')")
+    old.declare("users", only_when='"system_user" IS NULL', paused=True)
+    old.declare("users", name="guarded", unless="system_user IS NOT NULL", paused=True)
     before = stored(old)
     new = own_server(installed=False, bindir=Path(newer))
     for server in (old.server, new.server):
@@ -222,3 +205,6 @@ def test_policies_survive_pg_upgrade(own_server):
     new = new.session()
     assert stored(new) == before
     assert_works(new)
+    new.declare("users", only_when='"system_user" IS NULL')
+    new("SELECT pgttl.resume()")
+    assert (new.run(), new.ids("users"), new.status("users").state) == (0, [1, 2], "ok")

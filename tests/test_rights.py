@@ -6,6 +6,7 @@ from psycopg.errors import InsufficientPrivilege, UndefinedObject
 
 from tests.conftest import install
 from tests.support import PAST, refused, wait_for
+from tests.test_schema_changes import restore
 
 DENIED = (InsufficientPrivilege, UndefinedObject, psycopg.errors.WithCheckOptionViolation)
 CALLS = {
@@ -260,9 +261,10 @@ def test_every_security_definer_routine_is_listed_and_pins_its_path(db, alice):
     query = """SELECT proname, (SELECT c FROM unnest(proconfig) c WHERE c LIKE 'search_path=%')
         FROM pg_proc WHERE prosecdef AND pronamespace::regnamespace::text LIKE 'pgttl%'"""
     definers = """_clear_home _driver _inherit_settings _make_gate _make_home _notify _on_batch
-        _set_gate _set_promise _take_request _trim _lock_events _first_available _send_functions"""
+        _set_gate _set_promise _take_request _trim _lock_events _first_available _send_functions
+        _correct_waits _stray_grants run_1"""
     expected = dict.fromkeys(definers.split(), "search_path=pg_catalog, pg_temp")
-    assert dict(db.rows(query)) == expected | {"run_1": "search_path=public, pg_temp"}
+    assert dict(db.rows(query)) == expected
 
 
 def test_every_private_view_that_others_can_read_is_a_barrier(db):
@@ -270,3 +272,67 @@ def test_every_private_view_that_others_can_read_is_a_barrier(db):
         AND relkind = 'v' AND relname LIKE '\_%' AND has_table_privilege('public', oid, 'SELECT')
         AND (reloptions::text LIKE '%security_barrier=true%') IS NOT TRUE"""
     assert db.column(query) == []
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "SELECT pgttl.preview('t')",
+        "SELECT pgttl.explain('t')",
+        "SELECT pgttl_owner_1.run_1('preview', '{}')",
+    ],
+)
+def test_a_guard_that_raises_shows_a_monitor_no_key(db, call):
+    alice, monitor = db.role("alice", "owner"), db.role("monitor", "monitor")
+    alice(f"CREATE TABLE t AS SELECT 'hunter2' AS id, {PAST} AS expires_at")
+    alice.declare(unless="id::int > 0")
+    with pytest.raises(psycopg.DataError, match="hunter2"):
+        alice(call)
+    with pytest.raises(psycopg.DataError, match="the policy's owner can see the text") as caught:
+        monitor(call)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("call", ["settle('t')", """expire_if_due('t', '{"id": 1}')"""])
+def test_a_deferred_trigger_in_the_callers_transaction_fires_at_its_commit(db, call):
+    alice, caller = db.role("alice", "owner"), db.role("caller", "driver", "user")
+    alice.table(due=1)
+    alice(f"""GRANT SELECT, DELETE ON t TO {caller.user};
+        CREATE FUNCTION late() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        RAISE NOTICE '% [%]', current_user, current_setting('pgttl.origin'); RETURN NULL; END $$;
+        CREATE CONSTRAINT TRIGGER late AFTER DELETE ON t INITIALLY DEFERRED FOR EACH ROW
+        EXECUTE FUNCTION late()""")
+    alice.declare()
+    caller(f"SELECT pgttl.{call}")
+    assert caller.notices[-1] == f"{(alice if db.version >= 18 else caller).user} []"
+
+
+@pytest.mark.parametrize("grantee", ["greedy", "PUBLIC"])
+def test_install_takes_back_what_default_privileges_gave_in_a_restore(db, alice, bare, grantee):
+    greedy = bare.role("greedy")
+    for kind in ("TABLES", "SEQUENCES", "FUNCTIONS", "SCHEMAS"):
+        to = greedy.user if grantee == "greedy" else grantee
+        bare(f"ALTER DEFAULT PRIVILEGES GRANT ALL ON {kind} TO {to}")
+    restore(db.superuser(), bare, "plain", "--no-privileges", "--no-owner")
+    assert greedy.count("pgttl.audit") == 1
+    assert bare.findings()["stray_grant"].severity == "error"
+    assert "its grants were reset" in install(bare.dsn)
+    assert "stray_grant" not in bare.findings()
+    assert dict(bare.rows(GRANTS)).keys() == dict(db.rows(GRANTS)).keys() - {"_levels"}
+    assert (greedy.count("pgttl.audit"), greedy.count("pgttl.policies")) == (0, 0)
+    for call in (
+        "TABLE pgttl._batches", "SELECT pgttl.pause()", "SELECT pgttl._set_gate(1, 0)",
+        "SELECT pgttl_owner_1.run_1('preview', '{}')", "CREATE TABLE pgttl.mine ()",
+    ):  # fmt: skip
+        assert not allowed(greedy, call), call
+    assert "already installed" in install(bare.dsn)
+
+
+def test_after_a_restore_without_privileges_a_level_gives_an_owner_its_policies_back(
+    db, alice, bare
+):
+    restore(db.superuser(), bare.superuser(), "plain", "--no-privileges")
+    install(bare.dsn)
+    assert bare.status().state == "broken"
+    bare("SELECT pgttl.grant_access(%s, 'owner')", alice.user)
+    assert (bare.status().state, bare.session(alice.user).audited()) == ("failing", [1])

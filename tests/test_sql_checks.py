@@ -27,8 +27,10 @@ def test_plpgsql_check_finds_nothing(db):
     admin = db.superuser()
     admin("CREATE EXTENSION plpgsql_check")
     # This COMMIT is meant to fail: its error tells whether the caller is in a transaction.
-    meant = ("_first_transaction", 5, "error", "cannot commit while a subtransaction is active")
-    assert admin.rows(CHECK) == [meant]
+    meant = ("_first_transaction", 6, "error", "cannot commit while a subtransaction is active")
+    # Each caller of _query names the columns that it expects, and those are checked.
+    dynamic = ("_query", 5, "warning", "cannot determinate a result of dynamic SQL")
+    assert sorted(admin.rows(CHECK)) == [meant, dynamic]
 
 
 def test_each_routine_is_defined_once_and_used():
@@ -64,7 +66,7 @@ def conjuncts(node):
     if isinstance(node, ast.CaseExpr) and RawStream()(node.defresult) == "FALSE":
         (when,) = node.args
         return conjuncts(when.expr) + conjuncts(when.result)
-    return [RawStream()(node)]
+    return [RawStream()(node).replace("t.id", "id")]  # servers differ in what they qualify
 
 
 DEADLINES = {

@@ -17,6 +17,8 @@ jobs:
       options: --init # the tests kill processes, and something must reap their children
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the upgrade tests take each release from the history
       - uses: actions/setup-node@v4
         with:
           node-version: 20

@@ -1,6 +1,6 @@
 -- Declaring, dropping and configuring policies.
 
--- No SET clause: it would hide the caller's search_path, which the policy keeps.
+-- Its body is bound, since a pinned search_path would hide the caller's, which the policy keeps.
 CREATE OR REPLACE FUNCTION pgttl.create_policy(
     relation regclass,
     deadline text,
@@ -21,14 +21,13 @@ CREATE OR REPLACE FUNCTION pgttl.create_policy(
     paused boolean DEFAULT FALSE,
     replace boolean DEFAULT FALSE
 )
-RETURNS text LANGUAGE sql SET intervalstyle = 'postgres' AS $$
-    SELECT pgttl._declare(relation, pg_catalog.jsonb_build_object(
-        'deadline', deadline, 'after', after, 'name', name, 'only_when', only_when, 'unless', unless,
-        'action', action, 'changes', changes, 'archive_to', pgttl._name(archive_to), 'routine', routine,
-        'time_zone', time_zone, 'epoch_unit', epoch_unit, 'audit', audit, 'capture', capture,
-        'wake', wake, 'index', index, 'paused', paused, 'replace', replace
-    ), pgttl._current_path(), false) ->> 'policy'
-$$;
+RETURNS text LANGUAGE sql SET intervalstyle = 'postgres'
+RETURN pgttl._declare(relation, jsonb_build_object(
+    'deadline', deadline, 'after', after, 'name', name, 'only_when', only_when, 'unless', unless,
+    'action', action, 'changes', changes, 'archive_to', pgttl._name(archive_to), 'routine', routine,
+    'time_zone', time_zone, 'epoch_unit', epoch_unit, 'audit', audit, 'capture', capture,
+    'wake', wake, 'index', index, 'paused', paused, 'replace', replace
+), pgttl._current_path(), FALSE) ->> 'policy';
 
 COMMENT ON FUNCTION pgttl.create_policy IS
 'Declares that rows are settled once deadline + after has passed. Returns the policy''s name.';
@@ -92,7 +91,8 @@ BEGIN
         -- Pausing everything for a while must not end a pause that had no end.
         UPDATE pgttl._own_policies AS x
         SET paused_until = greatest(coalesce(pgttl.plus(clock_timestamp(), duration), 'infinity'),
-                                    CASE WHEN policy IS NULL THEN x.paused_until END)
+                                    CASE WHEN policy IS NULL THEN x.paused_until END),
+            paused_at = clock_timestamp()
         WHERE x.id = p.id;
         PERFORM pgttl._announce(p.id);
     END LOOP;

@@ -4,8 +4,10 @@ CREATE OR REPLACE FUNCTION pgttl.settle(policy text)
 RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     p CONSTANT pgttl._policies := pgttl._find(policy, 'drive');
-    settled CONSTANT bigint := pgttl._call(p, 'settle', '{}', 'drive')::bigint;
+    settled bigint;
 BEGIN
+    PERFORM pgttl._correct_waits(p.id) WHERE pgttl._read_committed();
+    settled := pgttl._call(p, 'settle', '{}', 'drive')::bigint;
     PERFORM pgttl._trim(p.id) WHERE pgttl._read_committed();
     RETURN settled;
 END
@@ -18,7 +20,7 @@ CREATE OR REPLACE PROCEDURE pgttl.run(
 )
 LANGUAGE plpgsql AS $$
 DECLARE
-    stop_at timestamptz;
+    stop_at pg_catalog.timestamptz;
     ids bigint[];
 BEGIN
     CALL pgttl._first_transaction();

@@ -12,7 +12,7 @@ SELECT
     p.unless,
     p.action,
     p.changes,
-    p.archive_to,
+    pgttl._archive(row(p.*)) AS archive_to,
     p.routine,
     p.time_zone,
     p.epoch_unit,
@@ -40,6 +40,16 @@ WHERE p.dropped_at IS NULL AND pgttl._may_watch(p.home);
 
 COMMENT ON VIEW pgttl.policies IS 'Each policy''s definition, and the settings in force.';
 
+-- Has a row fallen due with no trigger firing, as in a rewrite of the table, while the leader sleeps
+-- past it and will not poll?
+CREATE OR REPLACE FUNCTION pgttl._is_overslept(for_policy bigint, work_at timestamptz)
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT CASE WHEN -pgttl._leader_lateness() > 2 + coalesce(date_part('epoch',
+                         pgttl._poll_every(ROW(p.*), (pgttl._settings_of(p.id)).poll_every, false)), 0)
+                THEN pg_sequence_last_value(pgttl._gate(ROW(p.*))) > pgttl._gate_value(ROW(p.*), work_at) END
+    FROM pgttl._seen_policies AS p WHERE p.id = for_policy AND p.wake = 'notify'
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._status(
     for_policy bigint, driver text,
     OUT state text, OUT next_deadline timestamptz, OUT overdue_by interval, OUT due_estimate bigint,
@@ -56,6 +66,14 @@ BEGIN
         overdue_by := clock_timestamp() - greatest(next_deadline, '0001-01-01 00:00+00');
         IF state = 'ok' AND driver IS NULL THEN
             state := 'stalled';
+        ELSIF state = 'ok' AND driver = 'supervisor' AND pgttl._is_overslept(for_policy, next_deadline) THEN
+            PERFORM pg_sleep(0.2);  -- a notification may be on its way
+            IF pgttl._is_overslept(for_policy, next_deadline)
+                    AND (pgttl._inspect(for_policy, false)).next_deadline <= next_deadline THEN
+                state := 'stalled';
+                last_error := 'rows fell due with no write to announce them, and the supervisor is asleep.'
+                    ' Call pgttl.wake';
+            END IF;
         ELSIF max_lag IS NOT NULL THEN
             last_error := coalesce(last_error, pgttl._replica_delay(max_lag));
         END IF;

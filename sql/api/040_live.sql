@@ -44,11 +44,12 @@ $$;
 COMMENT ON FUNCTION pgttl.create_live_view IS
 'Creates a view of a table without its due rows and hidden columns. It follows policy changes.';
 
-CREATE OR REPLACE FUNCTION pgttl._add_ttl_column(relation regclass, ttl interval)
-RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET intervalstyle = 'postgres' AS $$
+CREATE OR REPLACE FUNCTION pgttl._add_ttl_column(relation regclass, ttl interval, path text)
+RETURNS text LANGUAGE plpgsql SET intervalstyle = 'postgres' AS $$
 DECLARE
     table_name CONSTANT text := (SELECT c.relname FROM pg_class AS c WHERE c.oid = relation);
     existing text;
+    policy text;
 BEGIN
     PERFORM pgttl._require_level('owner', 'declare policies');
     PERFORM pgttl._check_table(relation);
@@ -65,42 +66,54 @@ BEGIN
     -- Set afterwards, so that existing rows get NULL; and in plain SQL, so that it outlives pgttl.
     EXECUTE format('ALTER TABLE %s ALTER _expires_at SET DEFAULT'
                    ' timezone(''UTC'', timezone(''UTC'', statement_timestamp()) + %L::interval)', relation, ttl);
-    RETURN coalesce(existing, CASE WHEN (pgttl._stored(table_name)).id IS NULL THEN table_name
-                                   ELSE table_name || '_ttl' END);
+    policy := coalesce(existing, CASE WHEN (pgttl._stored(table_name)).id IS NULL THEN table_name
+                                      ELSE table_name || '_ttl' END);
+    IF (pgttl._stored(policy)).id IS NULL THEN
+        PERFORM pgttl._execute_as_written(path, format(
+            'SELECT pgttl.create_policy(%L, ''_expires_at'', name => %L)', relation, policy));
+    END IF;
+    RETURN policy;
 END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl.add_ttl_column(relation regclass, ttl interval)
-RETURNS text LANGUAGE sql AS $$
-    SELECT CASE WHEN (pgttl._stored(policy)).id IS NULL
-                THEN pgttl.create_policy(relation, '_expires_at', name => policy) ELSE policy END
-    FROM pgttl._add_ttl_column(relation, ttl) AS policy
-$$;
+RETURNS text LANGUAGE sql
+RETURN pgttl._add_ttl_column(relation, ttl, pgttl._current_path());
 
 COMMENT ON FUNCTION pgttl.add_ttl_column IS
 'Adds the column _expires_at, which defaults to ttl from now, and its policy. Returns that name.';
 
 CREATE OR REPLACE FUNCTION pgttl.fingerprint(relation regclass, as_of timestamptz DEFAULT now())
-RETURNS text LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+RETURNS text LANGUAGE plpgsql STRICT SET lc_monetary = 'C' AS $$
 DECLARE
     by_name CONSTANT text[] := ARRAY(
         SELECT c FROM unnest(pgttl._shown_columns(relation, '{}')) AS c ORDER BY c COLLATE "C");
-    hash text;
+    -- Where the functions that the guards call find their tables.
+    path CONSTANT text := (SELECT concat(string_agg(regexp_replace(p.search_path, 'pg_temp$', ''), ''), 'pg_temp')
+                           FROM pgttl._hiding_policies(relation) AS p);
+    own_locale jsonb;
+    hashed record;
 BEGIN
     -- A role that cannot see the policies would get a hash of the due rows too.
     IF NOT (pgttl._owns_table(relation) OR pgttl._has_level('monitor') OR pgttl._has_level('driver')) THEN
         PERFORM pgttl._require_level('user', 'take fingerprints of tables that it does not own');
     END IF;
+    own_locale := (SELECT pgttl._adopt_locale(p.locale - 'lc_monetary') FROM pgttl._hiding_policies(relation) AS p
+                   WHERE p.unless IS NOT NULL LIMIT 1);
     -- A sum does not depend on the order of the rows, and unlike XOR it counts equal ones.
-    EXECUTE format($sql$
+    SELECT * INTO hashed FROM pgttl._query(format($sql$
         SELECT encode(sha256(convert_to(concat_ws(' ', count(*),
                    sum(('x' || substr(h, 1, 16))::bit(64)::bigint),
-                   sum(('x' || substr(h, 17, 16))::bit(64)::bigint)), 'UTF8')), 'hex')
+                   sum(('x' || substr(h, 17, 16))::bit(64)::bigint)), 'UTF8')), 'hex') AS hash
         FROM (SELECT encode(sha256(convert_to(ROW(%s)::text, 'UTF8')), 'hex')
-              FROM %s AS _pgttl_row WHERE %s OFFSET 0) AS hashed (h)$sql$,
-        pgttl._list(by_name, '%I'), pgttl._name(relation), pgttl._live_sql(relation, '$1', false))
-    INTO hash USING as_of;
-    RETURN hash;
+              FROM %s AS _pgttl_row%s WHERE %s OFFSET 0) AS hashed (h)$sql$,
+        pgttl._list(by_name, '%I'), pgttl._name(relation),
+        CASE WHEN NOT pgttl._is_distributed(relation) THEN ', ' || pgttl._under_sql(path) END,
+        pgttl._live_sql(relation, '$1', false)
+    ), as_of)
+        AS x (hash text);
+    PERFORM pgttl._adopt_locale(own_locale);
+    RETURN hashed.hash;
 END
 $$;
 

@@ -62,19 +62,38 @@ CREATE OR REPLACE FUNCTION pgttl._lock_events(
     slot tid, for_subscription bigint, moment timestamptz, most integer
 )
 RETURNS bigint[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    ids bigint[];
 BEGIN
     IF NOT pgttl._take_request(slot, for_subscription, 'claim') THEN
         RETURN '{}'::bigint[];
     END IF;
-    RETURN ARRAY(SELECT e.id FROM pgttl._events AS e
+    ids := ARRAY(SELECT e.id FROM pgttl._events AS e
                  WHERE e.subscription_id = for_subscription AND e.available_at <= moment
                  ORDER BY e.available_at LIMIT most FOR UPDATE SKIP LOCKED);
+    IF cardinality(ids) < most THEN
+        -- Those that a clock which was ahead has delayed begin their waits again.
+        WITH corrected AS (
+            UPDATE pgttl._events AS e
+            SET available_at = moment + (e.available_at - coalesce(e.delayed_at, e.settled_at)), delayed_at = moment
+            WHERE e.id = ANY (ARRAY(
+                SELECT x.id FROM pgttl._events AS x
+                WHERE x.subscription_id = for_subscription AND x.available_at > moment AND isfinite(x.available_at)
+                  AND coalesce(x.delayed_at, x.settled_at) > clock_timestamp() FOR UPDATE SKIP LOCKED))
+            RETURNING e.id, e.available_at)
+        SELECT ids || ARRAY(SELECT c.id FROM corrected AS c WHERE c.available_at <= moment
+                            LIMIT most - cardinality(ids)) INTO ids;
+    END IF;
+    RETURN ids;
 END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._first_available(for_subscription bigint)
 RETURNS timestamptz LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT min(e.available_at) FROM pgttl._events AS e WHERE e.subscription_id = for_subscription
+    SELECT CASE WHEN min(e.available_at) <= clock_timestamp() THEN min(e.available_at) ELSE (
+        SELECT min(pgttl._wait_ends(coalesce(x.delayed_at, x.settled_at), x.available_at))
+        FROM pgttl._events AS x WHERE x.subscription_id = for_subscription) END
+    FROM pgttl._events AS e WHERE e.subscription_id = for_subscription
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl.claim(
@@ -95,7 +114,8 @@ BEGIN
     ids := pgttl._lock_events(slot, found_id, moment, max_rows);
     RETURN QUERY
     UPDATE pgttl._claimable_events AS e
-    SET receipt = gen_random_uuid(), attempts = e.attempts + 1, available_at = pgttl.plus(moment, lease)
+    SET receipt = gen_random_uuid(), attempts = e.attempts + 1, available_at = pgttl.plus(moment, lease),
+        delayed_at = moment
     WHERE e.id = ANY (ids)
     RETURNING e.receipt, e.policy, e.key, e.data, e.action, e.reason;
 END
@@ -121,7 +141,7 @@ DECLARE
     found_id bigint;
 BEGIN
     UPDATE pgttl._claimable_events AS e
-    SET receipt = NULL, last_error = coalesce(left(error, 1000), 'not acknowledged'),
+    SET receipt = NULL, delayed_at = clock_timestamp(), last_error = coalesce(left(error, 1000), 'not acknowledged'),
         available_at = pgttl.plus(clock_timestamp(), coalesce(retry_after, pgttl._back_off(
             coalesce((pgttl._settings_of(e.policy_id)).retry_after, '30 s'), e.attempts)))
     WHERE e.receipt = nack.receipt

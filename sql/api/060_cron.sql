@@ -80,10 +80,10 @@ COMMENT ON FUNCTION pgttl.unschedule_cron IS
 CREATE OR REPLACE PROCEDURE pgttl.cron_tick()
 LANGUAGE plpgsql AS $$
 DECLARE
-    stop_at timestamptz;
-    stay_until timestamptz;
+    stop_at pg_catalog.timestamptz;
+    stay_until pg_catalog.timestamptz;
     ids bigint[];
-    settled bigint := 0;
+    settled bigint;
 BEGIN
     CALL pgttl._first_transaction();
     PERFORM pgttl._require_level('driver', 'drive policies');
@@ -109,6 +109,7 @@ BEGIN
         ids := ARRAY(SELECT r.id FROM pgttl._roster AS r);
     END IF;
     CALL pgttl._new_transaction();
+    settled := 0;
     CALL pgttl._drive(ids, stop_at, stay_until, settled);
     CALL pgttl._trim_all(ids, stop_at);
 END

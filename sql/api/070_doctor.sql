@@ -5,6 +5,12 @@ RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
     pace CONSTANT pgttl._settings := pgttl._settings_of(p.id);
 BEGIN
+    IF pgttl._is_stale(p) THEN
+        RETURN NEXT pgttl._finding('warning', 'stale',
+            CASE WHEN pgttl._has_runner(p) THEN 'its runner, triggers and live views are those of an earlier release'
+                 ELSE 'its runner was dropped or changed' END,
+            'Run "pgttl install", or call pgttl.create_policy again with the same arguments.');
+    END IF;
     IF s.state = 'broken' THEN
         RETURN NEXT pgttl._finding('error', 'broken', s.last_error,
             'Undo the change, declare the policy again, or drop it with pgttl.drop_policy.');
@@ -15,6 +21,8 @@ BEGIN
     ELSIF s.state = 'paused' THEN
         RETURN NEXT pgttl._finding('info', 'paused', 'the policy is paused',
                                    format('SELECT pgttl.resume(%L);', p.name));
+    ELSIF s.state = 'stalled' AND s.driver IS NOT NULL THEN
+        RETURN NEXT pgttl._finding('error', 'overdue', s.last_error, format('SELECT pgttl.wake(%L);', p.name));
     ELSIF s.driver IS NOT NULL AND s.overdue_by > interval '10 min' + pace.min_interval
             AND (s.last_pass_at > clock_timestamp() - interval '10 min' - pace.min_interval) IS NOT TRUE
             AND (SELECT max(b.settled_at) > clock_timestamp() - interval '10 min'
@@ -36,6 +44,13 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._publishing()
+RETURNS TABLE (problem text, remedy text) LANGUAGE sql STABLE AS $$
+    SELECT format('publication %I carries pgttl''s own tables, and a subscriber that lacks them stops', b.pubname),
+           'Run "pgttl install" on each subscriber too, and then subscribe to a publication without the schema pgttl.'
+    FROM pg_publication AS b WHERE b.puballtables
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._examine_database(statuses pgttl.status[])
 RETURNS SETOF jsonb LANGUAGE sql AS $$
     -- A pass within the hour, with nothing overdue, is taken for someone's own scheduler.
@@ -52,6 +67,15 @@ RETURNS SETOF jsonb LANGUAGE sql AS $$
     FROM pg_catalog.pg_proc AS f
     WHERE f.oid IN ('pgttl.plus'::regproc, 'pgttl._plus_far'::regproc, 'pgttl._from_iso'::regproc)
       AND NOT has_function_privilege('public', f.oid, 'EXECUTE')
+    UNION ALL
+    SELECT pgttl._finding(CASE WHEN bool_and(g.reads_only) THEN 'info' ELSE 'error' END, 'stray_grant',
+        format('%s has privileges on %s of pgttl''s private objects, which no level gives', g.grantee,
+               count(DISTINCT g.object_sql)),
+        CASE WHEN bool_and(g.reads_only) THEN 'It can read every audit. Revoke that, unless it makes backups.'
+             ELSE 'Run "pgttl install", which takes them back.' END)
+    FROM pgttl._stray_grants() AS g GROUP BY g.grantee
+    UNION ALL
+    SELECT pgttl._finding('info', 'published', x.problem, x.remedy) FROM pgttl._publishing() AS x
     UNION ALL
     SELECT pgttl._finding('warning', 'old_snapshot',
         format('%s holds a snapshot %s transactions old, so vacuum cannot clear settled rows', x.holder, x.age),

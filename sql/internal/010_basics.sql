@@ -26,14 +26,10 @@ BEGIN
 END
 $$;
 
--- The SET clauses under which a policy's SQL means the same in every session.
-CREATE OR REPLACE FUNCTION pgttl._pinned_settings()
-RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT $sql$SET TimeZone = 'UTC' SET DateStyle = 'ISO, YMD' SET IntervalStyle = 'postgres'
-        SET extra_float_digits = 1 SET bytea_output = 'hex' SET standard_conforming_strings = on
-        SET quote_all_identifiers = off SET array_nulls = on SET transform_null_equals = off
-        SET jit = off SET enable_indexscan = on SET enable_tidscan = on$sql$
-$$;
+-- Always in quotes, unlike %I, so that it still is a name when a later PostgreSQL makes it a keyword.
+CREATE OR REPLACE FUNCTION pgttl._quoted(name text)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN '"' || replace(name, '"', '""') || '"';
 
 -- The first half of pgttl's advisory lock keys. The second half is 0 for the leader, a policy's
 -- id, a hash of a policy's name, or a supervisor's rank.
@@ -57,6 +53,7 @@ END
 $$;
 
 -- Subtracting infinite timestamps raises before PostgreSQL 17, so waits are taken in seconds.
+-- The Consumer of release 0.1.0 calls this.
 CREATE OR REPLACE FUNCTION pgttl._seconds_until(moment timestamptz)
 RETURNS double precision LANGUAGE plpgsql AS $$
 BEGIN
@@ -93,5 +90,13 @@ CREATE OR REPLACE FUNCTION pgttl._block(place tid)
 RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN (place::text::point)[0]::bigint;
+END
+$$;
+
+-- Which install this is. What was made by another is stale.
+CREATE OR REPLACE FUNCTION pgttl._build()
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT left(i.checksum, 16) FROM pgttl._installed AS i);
 END
 $$;

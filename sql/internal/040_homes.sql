@@ -22,6 +22,21 @@ FROM pg_catalog.pg_attribute AS c
 CROSS JOIN LATERAL aclexplode(c.attacl) AS a
 WHERE c.attrelid = 'pgttl._levels'::regclass AND a.grantee <> 0;
 
+CREATE OR REPLACE VIEW pgttl._runner_owners AS
+SELECT DISTINCT
+    h.home,
+    f.proowner AS declarer
+FROM pgttl._homes AS h
+INNER JOIN pg_catalog.pg_proc AS f ON f.pronamespace = to_regnamespace(h.home)
+WHERE f.proname ~ '^run_[0-9]+$';
+
+-- The routines that not everyone may call, each with the level that may.
+CREATE OR REPLACE FUNCTION pgttl._restricted_routines()
+RETURNS TABLE (routine_name name, level_name text) LANGUAGE sql IMMUTABLE AS $$
+    VALUES ('_set_gate'::name, 'driver'), ('_set_promise', 'driver'), ('_make_home', 'owner'),
+           ('_on_batch', NULL), ('_uninstall', NULL)
+$$;
+
 -- Gives the privileges that follow from the levels: the way to every runner, and to the gates.
 CREATE OR REPLACE FUNCTION pgttl._share_homes()
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -33,11 +48,15 @@ BEGIN
         FROM pgttl._homes AS h, pgttl._level_holders AS l
         WHERE l.level_name <> 'owner' AND NOT has_schema_privilege(l.holder, h.home, 'USAGE')
         UNION
-        SELECT format('GRANT EXECUTE ON FUNCTION %s TO %s', f.name, l.holder)
-        FROM pgttl._level_holders AS l
-        JOIN (VALUES ('driver', 'pgttl._set_gate'), ('driver', 'pgttl._set_promise'),
-                     ('owner', 'pgttl._make_home')) AS f (level_name, name) USING (level_name)
-        WHERE NOT has_function_privilege(l.holder, f.name::regproc::oid, 'EXECUTE')
+        -- After a restore without privileges, a role gets its home back with its level.
+        SELECT format('GRANT USAGE, CREATE ON SCHEMA %I TO %s', r.home, r.declarer::regrole)
+        FROM pgttl._runner_owners AS r
+        WHERE pgttl._has_level('owner', pg_get_userbyid(r.declarer))
+          AND NOT has_schema_privilege(r.declarer, r.home, 'CREATE')
+        UNION
+        SELECT format('GRANT EXECUTE ON FUNCTION pgttl.%I TO %s', f.routine_name, l.holder)
+        FROM pgttl._level_holders AS l JOIN pgttl._restricted_routines() AS f USING (level_name)
+        WHERE NOT has_function_privilege(l.holder, ('pgttl.' || f.routine_name)::regproc::oid, 'EXECUTE')
     LOOP
         EXECUTE command;
     END LOOP;
@@ -91,6 +110,20 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._drop_anchors(home text, policy_id bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    anchor name;
+BEGIN
+    FOR anchor IN
+        SELECT s.stxname FROM pg_statistic_ext AS s
+        WHERE s.stxnamespace = to_regnamespace(home) AND s.stxname ~ format('^(table|columns|other)_%s(_|$)', policy_id)
+    LOOP
+        EXECUTE format('DROP STATISTICS IF EXISTS %I.%I', home, anchor);  -- Citus's workers lack it
+    END LOOP;
+END
+$$;
+
 -- Runs as the installer, who owns the home and so may drop whatever is in it. It acts only on a
 -- policy that is already marked as dropped, so anyone may call it.
 CREATE OR REPLACE FUNCTION pgttl._clear_home(policy_id bigint)
@@ -105,7 +138,7 @@ BEGIN
         RETURN;
     END IF;
     EXECUTE format('DROP SEQUENCE IF EXISTS %I.gate_%s CASCADE', home, policy_id);
-    EXECUTE format('DROP STATISTICS IF EXISTS %1$I.table_%2$s, %1$I.columns_%2$s', home, policy_id);
+    PERFORM pgttl._drop_anchors(home, policy_id);
     EXECUTE format('DROP FUNCTION IF EXISTS %I.run_%s(text, jsonb)', home, policy_id);
     DELETE FROM pgttl._failures AS f WHERE f.policy_id = policy_id;
     DELETE FROM pgttl._progress AS g WHERE g.policy_id = policy_id;

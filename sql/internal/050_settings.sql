@@ -72,10 +72,12 @@ END
 $$;
 
 -- {start, end, zone} of a window like "01:00-05:00 Europe/Berlin", or NULL if it is not one.
+-- The dash may be a typeset one, which not every database encoding could hold in this source.
 CREATE OR REPLACE FUNCTION pgttl._window_parts(run_window text)
 RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
     SELECT regexp_match(run_window,
-        '^\s*((?:[01]?\d|2[0-3]):[0-5]\d)\s*[-–]\s*((?:[01]?\d|2[0-3]):[0-5]\d|24:00)(?:\s+(\S+))?\s*$')
+        '^\s*((?:[01]?\d|2[0-3]):[0-5]\d)\s*(?:-|[^[:ascii:]]{1,3})\s*'
+        '((?:[01]?\d|2[0-3]):[0-5]\d|24:00)(?:\s+(\S+))?\s*$')
 $$;
 
 -- The value as it would be stored. The CHECK constraints of pgttl._settings give the ranges.
@@ -126,9 +128,14 @@ BEGIN
         SELECT min(greatest(w.opens, moment))
         FROM generate_series(-1, 2) AS d (shift),
              LATERAL (SELECT (moment AT TIME ZONE zone_name)::date + d.shift) AS today (day),
-             LATERAL (SELECT (today.day + parts[1]::time) AT TIME ZONE zone_name,
-                             (today.day + (parts[2]::time < parts[1]::time)::integer
-                                  + parts[2]::time) AT TIME ZONE zone_name) AS w (opens, closes)
+             LATERAL (SELECT today.day + parts[1]::time,
+                             today.day + (parts[2]::time < parts[1]::time)::integer + parts[2]::time)
+                 AS clock (opens, closes),
+             LATERAL (SELECT clock.opens AT TIME ZONE zone_name) AS instant (opens),
+             -- A start that the clocks skip is read as later, and the end moves by as much.
+             LATERAL (SELECT instant.opens,
+                             (clock.closes + (instant.opens AT TIME ZONE zone_name - clock.opens))
+                                 AT TIME ZONE zone_name) AS w (opens, closes)
         WHERE greatest(w.opens, moment) < w.closes);
 END
 $$;

@@ -1,6 +1,5 @@
--- Records passed between the internal routines. No table or view uses one, so an upgrade can make
--- them anew; the routines that CASCADE takes along are all defined after this file.
-DROP TYPE IF EXISTS pgttl._target, pgttl._pass, pgttl._picked, pgttl._change CASCADE;
+-- Records passed between the internal routines. No table or view may use one: each install makes
+-- them anew.
 
 -- A policy's table as it is now, read under a lock.
 CREATE TYPE pgttl._target AS (
@@ -14,6 +13,7 @@ CREATE TYPE pgttl._target AS (
     distributed boolean,
     key_columns text [],
     key_types text [],
+    archive regclass,
     all_columns text [],    -- for archive
     ignore_deadline boolean, -- for expire_now
     range_limit integer     -- set when two ctids bound the rows: the most that may be changed
@@ -22,6 +22,7 @@ CREATE TYPE pgttl._target AS (
 -- A pass in progress. The driver carries it from batch to batch, so it is only ever a hint.
 CREATE TYPE pgttl._pass AS (
     revision integer,
+    build text,             -- a pass that another install began is begun again
     began timestamptz,
     size integer,
     batches integer,

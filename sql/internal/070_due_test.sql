@@ -70,10 +70,10 @@ BEGIN
 END
 $$;
 
--- Not held. The line break ends a trailing comment in the user's text.
+-- Not held.
 CREATE OR REPLACE FUNCTION pgttl._free_sql(p pgttl._policies)
 RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT coalesce('(' || p.unless || E'\n) IS FALSE', 'true')
+    SELECT CASE WHEN p.unless IS NULL THEN 'true' ELSE '(' || p.unless_sql || ') IS FALSE' END
 $$;
 
 -- The planner tests dear conditions last. So a guard meets only the rows that were picked, and not

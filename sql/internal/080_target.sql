@@ -20,14 +20,12 @@ BEGIN
 END
 $$;
 
--- Qualified names, or an enum would look changed under another search_path.
-CREATE OR REPLACE FUNCTION pgttl._column_types(relation regclass, names text[])
-RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+-- A column's length or precision, which for a domain is stored with the domain.
+CREATE OR REPLACE FUNCTION pgttl._base_typmod(type_id oid, typmod integer)
+RETURNS integer LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN ARRAY(
-        SELECT (SELECT format_type(a.atttypid, -1) FROM pg_attribute AS a
-                WHERE a.attrelid = relation AND a.attname = n.name::name AND a.attnum > 0)
-        FROM unnest(names) WITH ORDINALITY AS n (name, place) ORDER BY n.place);
+    RETURN (SELECT CASE WHEN t.typtype = 'd' THEN pgttl._base_typmod(t.typbasetype, t.typtypmod) ELSE typmod END
+            FROM pg_catalog.pg_type AS t WHERE t.oid = type_id);
 END
 $$;
 
@@ -48,6 +46,22 @@ BEGIN
 END
 $$;
 
+-- The operator by which a key column is unique. That of citext, say, is not in pg_catalog.
+CREATE OR REPLACE FUNCTION pgttl._equals_sql(relation regclass, key_column text)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((
+        SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+        FROM pg_attribute AS a
+        JOIN pg_index AS i ON i.indrelid = a.attrelid AND i.indisunique AND i.indpred IS NULL
+        JOIN pg_opclass AS c ON c.oid = i.indclass[array_position(i.indkey::smallint[], a.attnum)]
+        JOIN pg_amop AS m ON m.amopfamily = c.opcfamily AND m.amopstrategy = 3
+                         AND m.amoplefttype = c.opcintype AND m.amoprighttype = c.opcintype
+        JOIN pg_operator AS o ON o.oid = m.amopopr AND o.oprnamespace <> 'pg_catalog'::regnamespace
+        WHERE a.attrelid = relation AND a.attname = key_column::name AND a.atttypid >= 16384 LIMIT 1), '=');
+END
+$$;
+
 -- Foreign keys that point at the table or at one of its children.
 CREATE OR REPLACE FUNCTION pgttl._incoming_keys(relation regclass)
 RETURNS SETOF pg_catalog.pg_constraint LANGUAGE sql STABLE AS $$
@@ -65,20 +79,20 @@ RETURNS text[] LANGUAGE sql STABLE AS $$
 $$;
 
 -- Archiving must lose nothing: no column, no precision, and no child row.
-CREATE OR REPLACE FUNCTION pgttl._archive_columns(p pgttl._policies, t pgttl._target)
+CREATE OR REPLACE FUNCTION pgttl._archive_columns(t pgttl._target)
 RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    archive CONSTANT text := pgttl._name(p.archive_to);
+    archive CONSTANT text := pgttl._name(t.archive);
     lost text;
 BEGIN
     PERFORM pgttl._refuse(
-        NOT EXISTS (SELECT FROM pg_catalog.pg_class AS c WHERE c.oid = p.archive_to
+        NOT EXISTS (SELECT FROM pg_catalog.pg_class AS c WHERE c.oid = t.archive
                     AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't'),
         '55000', format('the archive of %s is gone, or is not a lasting table', t.name),
         'Declare the policy with an ordinary or partitioned table as archive_to.');
     PERFORM pgttl._refuse(
-        p.archive_to IN (SELECT x.member FROM pgttl._tree(t.relation) AS x)
-            OR t.relation IN (SELECT x.member FROM pgttl._tree(p.archive_to) AS x
+        t.archive IN (SELECT x.member FROM pgttl._tree(t.relation) AS x)
+            OR t.relation IN (SELECT x.member FROM pgttl._tree(t.archive) AS x
                               JOIN pg_catalog.pg_class AS c ON c.oid = x.member
                               WHERE c.relispartition),
         '55000', format('rows archived to %s would stay in %s', archive, t.name),
@@ -94,14 +108,15 @@ BEGIN
     WHERE a.attrelid = ANY (t.leaves || t.relation::oid) AND a.attnum > 0 AND NOT a.attisdropped
       AND NOT EXISTS (
         SELECT FROM pg_catalog.pg_attribute AS place, pg_catalog.pg_attribute AS root,
-             pgttl._base_type(a.atttypid) AS source, pgttl._base_type(place.atttypid) AS kept
-        WHERE place.attrelid = p.archive_to AND place.attname = a.attname
+             pgttl._base_type(a.atttypid) AS source, pgttl._base_type(place.atttypid) AS kept,
+             pgttl._base_typmod(place.atttypid, place.atttypmod) AS kept_typmod
+        WHERE place.attrelid = t.archive AND place.attname = a.attname
           AND root.attrelid = t.relation AND root.attname = a.attname
           AND (place.attgenerated = '' OR a.attgenerated <> '')
           AND (kept = 'text'::regtype
-               OR (kept = source AND place.atttypmod IN (-1, a.atttypmod))
+               OR (kept = source AND kept_typmod IN (-1, pgttl._base_typmod(a.atttypid, a.atttypmod)))
                OR (kept = 'varchar'::regtype AND source IN ('text'::regtype, 'varchar'::regtype))
-               OR (place.atttypmod = -1 AND array_position(ARRAY['int2', 'int4', 'int8', 'numeric']::regtype[], source)
+               OR (kept_typmod = -1 AND array_position(ARRAY['int2', 'int4', 'int8', 'numeric']::regtype[], source)
                    < array_position(ARRAY['int2', 'int4', 'int8', 'numeric']::regtype[], kept))));
     PERFORM pgttl._refuse(lost IS NOT NULL, '55000',
         format('%s has no place for these columns of %s: %s', archive, t.name, lost),
@@ -110,7 +125,7 @@ BEGIN
 
     RETURN ARRAY(SELECT a.attname::text FROM pg_catalog.pg_attribute AS a
                  JOIN pg_catalog.pg_attribute AS place
-                   ON place.attrelid = p.archive_to AND place.attname = a.attname
+                   ON place.attrelid = t.archive AND place.attname = a.attname
                  WHERE a.attrelid = t.relation AND a.attnum > 0 AND NOT a.attisdropped
                    AND place.attgenerated = '' ORDER BY a.attnum);
 END
@@ -177,6 +192,9 @@ BEGIN
         FROM pg_catalog.pg_trigger AS g
         WHERE g.tgrelid = ANY (members) AND NOT g.tgisinternal AND g.tgfoid <> 'pgttl._notify'::regproc;
     END IF;
+    IF t.has_children AND concat(p.changes_sql, p.unless_sql) ~ '\mDEFAULT\M|"\.\*' THEN
+        t.direct := false;  -- a child has its own defaults, and its whole row may have more columns
+    END IF;
     IF found_here.partitioned AND p.action = 'update' AND t.direct THEN
         -- Only an update through the root can move a row to another partition.
         t.direct := NOT EXISTS (
@@ -193,22 +211,15 @@ BEGIN
         PERFORM pgttl._check_distributed(p, t);
     END IF;
     IF p.action = 'archive' THEN
-        t.all_columns := pgttl._archive_columns(p, t);
+        t.archive := pgttl._archive(p);
+        t.all_columns := pgttl._archive_columns(t);
     END IF;
     RETURN t;
 END
 $$;
 
--- The second anchor is a statistics object over the columns in use. It follows their renames, so
--- it tells a column from another that has taken its name.
-CREATE OR REPLACE FUNCTION pgttl._anchor_sql(p pgttl._policies)
-RETURNS text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN 'num_nulls(' || pgttl._list(p.used_columns, '%I') || ')';
-END
-$$;
-
--- What has happened to the policy's columns since it was declared, or NULL.
+-- What has happened to the policy's columns since it was declared, or NULL. Its second anchor is a
+-- statistics object over them.
 CREATE OR REPLACE FUNCTION pgttl._column_fault(p pgttl._policies, relation regclass)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -221,7 +232,7 @@ BEGIN
     IF anchored IS NULL THEN
         RETURN format('one of the columns that it uses (%s) was dropped',
                       pgttl._list(p.used_columns, '%I'));
-    ELSIF anchored <> pgttl._anchor_sql(p) THEN
+    ELSIF anchored <> pgttl._anchor_sql(p.used_columns) THEN
         RETURN format('a column was renamed: it was declared on (%s), now called %s',
                       pgttl._list(p.used_columns, '%I'), substr(anchored, 10));
     ELSIF types IS DISTINCT FROM p.used_types THEN
@@ -241,8 +252,8 @@ RETURNS void LANGUAGE sql AS $$
 $$;
 
 -- Locks the table first, so that what is checked here holds until the transaction ends.
-CREATE OR REPLACE FUNCTION pgttl._open(p pgttl._policies, lock_mode text)
-RETURNS pgttl._target LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgttl._lock_own_table(p pgttl._policies, lock_mode text)
+RETURNS regclass LANGUAGE plpgsql AS $$
 DECLARE
     relation CONSTANT regclass := pgttl._relation(p.home, p.id);
     table_name CONSTANT text := pgttl._name(relation);
@@ -260,6 +271,19 @@ BEGIN
     fault := pgttl._column_fault(p, relation);
     IF fault IS NOT NULL THEN
         PERFORM pgttl._broken(p, fault);
+    END IF;
+    RETURN relation;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._open(p pgttl._policies, lock_mode text)
+RETURNS pgttl._target LANGUAGE plpgsql AS $$
+DECLARE
+    relation CONSTANT regclass := pgttl._lock_own_table(p, lock_mode);
+BEGIN
+    IF p.bindings <> '[]' THEN
+        PERFORM pgttl._lock_bound_tables(p);
+        PERFORM pgttl._broken(p, pgttl._binding_fault(p));
     END IF;
     RETURN pgttl._describe(p, relation);
 END

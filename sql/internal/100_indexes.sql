@@ -34,7 +34,7 @@ $$;
 
 -- For a table that the planner cannot be asked about: a Citus table, or one with no partition yet.
 CREATE OR REPLACE FUNCTION pgttl._matching_index(p pgttl._policies, member oid)
-RETURNS oid LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+RETURNS oid LANGUAGE sql STABLE SET quote_all_identifiers = on AS $$
     SELECT min(i.indexrelid) FROM pg_index AS i
     WHERE i.indrelid = member AND i.indisvalid
       AND pg_index_column_has_property(i.indexrelid, 1, 'orderable')
@@ -52,6 +52,7 @@ LANGUAGE plpgsql SET enable_sort = off SET enable_seqscan = off SET enable_bitma
 SET max_parallel_workers_per_gather = 0 AS $$
 DECLARE
     own CONSTANT pg_catalog.pg_index := pgttl._own_index(p, member);
+    explained record;
     plan jsonb;
 BEGIN
     filters := false;
@@ -62,9 +63,11 @@ BEGIN
             OR EXISTS (SELECT FROM pg_catalog.pg_partitioned_table AS t WHERE t.partrelid = member) THEN
         index_id := pgttl._matching_index(p, member);
     ELSE
-        EXECUTE format('EXPLAIN (FORMAT JSON) SELECT %s FROM ONLY %s WHERE %s ORDER BY 1 LIMIT 1',
-                       p.deadline_sql, pgttl._name(member), pgttl._pending_sql(p)) INTO plan;
-        plan := plan #> '{0,Plan,Plans,0}';
+        SELECT * INTO explained FROM pgttl._query(format(
+            'EXPLAIN (FORMAT JSON) SELECT %s FROM ONLY %s, %s WHERE %s ORDER BY 1 LIMIT 1',
+            p.deadline_sql, pgttl._name(member), pgttl._under_sql(p.search_path), pgttl._pending_sql(p)))
+            AS x (plan json);
+        plan := explained.plan::jsonb #> '{0,Plan,Plans,0}';
         filters := plan ? 'Filter';
         SELECT c.oid INTO index_id
         FROM pg_catalog.pg_index AS i JOIN pg_catalog.pg_class AS c ON c.oid = i.indexrelid

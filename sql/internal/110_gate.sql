@@ -29,7 +29,8 @@ END
 $$;
 
 -- The triggers' WHEN conditions. They run as the writer and must never raise, so nothing is added
--- to the row's value, and a writer who may not read the gate notifies instead.
+-- to the row's value, and a writer who may not read the gate notifies instead. A sequence does not
+-- roll back, so the gate may hold a value in another deadline's terms: it is cut to this one's range.
 CREATE OR REPLACE FUNCTION pgttl._trigger_conditions(
     p pgttl._policies, new_row text[], old_row text[], OUT on_insert text, OUT on_update text
 )
@@ -41,8 +42,11 @@ DECLARE
         pgttl._name(pgttl._gate(p)), pgttl._gate_value(p, NULL));
     early CONSTANT text := format(CASE
         WHEN pgttl._is_epoch(p) THEN '%1$s > 0 AND %1$s < %2$s'
-        WHEN p.deadline_type = 'date' THEN '%1$s < date ''2000-01-01'' + CAST(%2$s AS integer)'
-        ELSE '%1$s < %3$s ''2000-01-01 00:00+00'' + %2$s * interval ''1 microsecond''' END,
+        WHEN p.deadline_type = 'date' THEN '%1$s < date ''2000-01-01'''
+            ' + CAST(int8larger(-2451545, int8smaller(%2$s, 100000000)) AS integer)'
+        ELSE '%1$s < %3$s ''2000-01-01 00:00+00'''
+            ' + int8larger(-211800000000000000, int8smaller(%2$s, 9000000000000000000))'
+            ' * interval ''1 microsecond''' END,
         new_row[1], armed, p.deadline_type);
 BEGIN
     on_insert := concat_ws(' AND ', new_row[2], early);
@@ -149,27 +153,41 @@ $$;
 
 -- Row triggers reach partitions and, with ENABLE ALWAYS, logical replication. They list no
 -- columns, since a BEFORE trigger can change a column that the UPDATE does not name.
-CREATE OR REPLACE FUNCTION pgttl._attach_triggers(p pgttl._policies, t pgttl._target)
-RETURNS void LANGUAGE plpgsql AS $$
+-- Triggers that are as they should be stay, and lock nothing. Returns their hash.
+CREATE OR REPLACE FUNCTION pgttl._attach_triggers(
+    p pgttl._policies, t pgttl._target, new_row text[], old_row text[]
+)
+RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    trigger_name name;
     conditions record;
+    hash text;
+    trigger_name name;
     event text;
 BEGIN
-    FOR trigger_name IN SELECT g.tgname FROM pgttl._triggers(p) AS g WHERE g.tgrelid = t.relation LOOP
+    IF p.wake = 'notify' THEN
+        SELECT * INTO conditions FROM pgttl._trigger_conditions(p, new_row, old_row);
+        hash := md5(conditions::text);
+    END IF;
+    IF hash IS NOT DISTINCT FROM p.trigger_hash AND pgttl._triggers_work(p) THEN
+        RETURN hash;
+    END IF;
+    FOR trigger_name IN
+        SELECT g.tgname FROM pgttl._triggers(p) AS g
+        WHERE g.tgrelid = t.relation AND (hash IS NULL OR g.tgname !~ format('^pgttl_%s_(insert|update)$', p.id))
+    LOOP
         EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, t.name);
     END LOOP;
-    IF p.wake = 'poll' THEN
-        RETURN;
+    IF hash IS NULL THEN
+        RETURN NULL;
     END IF;
-    SELECT * INTO conditions FROM pgttl._trigger_conditions(
-        p, pgttl._render(p, t.relation, 'NEW.'), pgttl._render(p, t.relation, 'OLD.'));
+    -- Unlike DROP, OR REPLACE holds up no reader.
     FOREACH event IN ARRAY ARRAY['insert', 'update'] LOOP
         EXECUTE format(
-            'CREATE TRIGGER pgttl_%1$s_%2$s AFTER %2$s ON %3$s FOR EACH ROW WHEN (%4$s)'
+            'CREATE OR REPLACE TRIGGER pgttl_%1$s_%2$s AFTER %2$s ON %3$s FOR EACH ROW WHEN (%4$s)'
             ' EXECUTE FUNCTION pgttl._notify(%1$s)', p.id, event, t.name,
             CASE event WHEN 'insert' THEN conditions.on_insert ELSE conditions.on_update END);
         EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER pgttl_%s_%s', t.name, p.id, event);
     END LOOP;
+    RETURN hash;
 END
 $$;

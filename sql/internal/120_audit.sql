@@ -43,6 +43,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._on_batch()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    moment CONSTANT timestamptz := least(NEW.settled_at, clock_timestamp());
     s record;
 BEGIN
     INSERT INTO pgttl._tallies (policy_id, settled) VALUES (NEW.policy_id, NEW.row_count);
@@ -56,9 +57,9 @@ BEGIN
         FOR KEY SHARE OF x
     LOOP
         INSERT INTO pgttl._events (subscription_id, policy_id, policy, key, data, action, reason,
-                                   settled_at, available_at)
+                                   settled_at, available_at, delayed_at)
         SELECT s.id, NEW.policy_id, s.policy, r.key, r.data, NEW.action, NEW.reason,
-               NEW.settled_at, least(NEW.settled_at, clock_timestamp())
+               NEW.settled_at, moment, moment
         FROM pgttl._batch_rows(NEW.row_count, NEW.key_columns, NEW.keys, NEW.data) AS r;
         PERFORM pg_notify('pgttl_events', s.name);
     END LOOP;

@@ -12,16 +12,20 @@ DECLARE
     offered CONSTANT integer := cardinality(tids);
     origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
     change pgttl._change := ROW(0, NULL, NULL, 0, NULL, NULL, NULL);
-    before pgttl._change;
+    before record;
+    result record;
     unfinished bigint := 0;
 BEGIN
     IF (locking OR pgttl._reads_first(p, t)) AND NOT t.distributed THEN
-        EXECUTE pgttl._lock_sql(p, t, leaf) INTO tids USING moment, leaf, tids;
+        SELECT * INTO result FROM pgttl._query(pgttl._lock_sql(p, t, leaf), moment, leaf, tids)
+            AS x (tids tid[]);
+        tids := result.tids;
         change.missed := offered - cardinality(tids);
     END IF;
     IF pgttl._reads_first(p, t) THEN
-        EXECUTE pgttl._read_sql(p, t, leaf) INTO tids, before.keys, before.data USING moment, leaf, tids;
-        tids := coalesce(tids, '{}');
+        SELECT * INTO before FROM pgttl._query(pgttl._read_sql(p, t, leaf), moment, leaf, tids)
+            AS x (tids tid[], keys text, data text);
+        tids := coalesce(before.tids, '{}');
     END IF;
     IF offered > 0 AND tids = '{}' THEN
         RETURN change;
@@ -29,11 +33,14 @@ BEGIN
 
     PERFORM set_config('pgttl.origin', 'ttl_expire', true);
     IF pgttl._only_counts(p, t) THEN
-        EXECUTE pgttl._change_sql(p, t, leaf) USING moment, leaf, tids, keys;
-        GET DIAGNOSTICS change.settled = ROW_COUNT;
+        change.settled := pgttl._row_count(pgttl._change_sql(p, t, leaf), moment, leaf, tids, keys);
     ELSE
-        EXECUTE pgttl._change_sql(p, t, leaf) INTO change.settled, change.keys, change.data, unfinished
-        USING moment, leaf, tids, keys;
+        SELECT * INTO result FROM pgttl._query(pgttl._change_sql(p, t, leaf), moment, leaf, tids, keys)
+            AS x (settled bigint, keys text, data text, unfinished bigint);
+        change.settled := result.settled;
+        change.keys := result.keys;
+        change.data := result.data;
+        unfinished := result.unfinished;
     END IF;
     PERFORM set_config('pgttl.origin', origin, true);
 
@@ -48,7 +55,9 @@ BEGIN
                    ' with only_when.';
     END IF;
     IF unfinished = 0 AND pgttl._verifies(p, t) THEN
-        EXECUTE pgttl._still_due_sql(p, t, leaf) INTO unfinished USING moment, leaf, tids;
+        SELECT * INTO result FROM pgttl._query(pgttl._still_due_sql(p, t, leaf), moment, leaf, tids)
+            AS x (unfinished bigint);
+        unfinished := result.unfinished;
     END IF;
     IF unfinished > 0 AND p.action = 'archive' THEN
         RAISE USING ERRCODE = '27000', MESSAGE = 'a trigger on the archive discarded the row',
@@ -79,7 +88,7 @@ $$;
 
 -- Deferred constraints would fail at commit, past any EXCEPTION block. "fire" runs them now, as
 -- the policy's role. "check" tries them and puts the caller's modes back. "leave" does neither.
-CREATE OR REPLACE FUNCTION pgttl._run_deferred(manner text)
+CREATE OR REPLACE FUNCTION pgttl._run_deferred(p pgttl._policies, manner text)
 RETURNS void LANGUAGE plpgsql SET plan_cache_mode = auto AS $$
 DECLARE
     origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
@@ -88,7 +97,7 @@ BEGIN
         RETURN;
     END IF;
     PERFORM set_config('pgttl.origin', 'ttl_expire', true);
-    SET CONSTRAINTS ALL IMMEDIATE;
+    PERFORM pgttl._execute_as_written(p.search_path, 'SET CONSTRAINTS ALL IMMEDIATE');
     IF manner = 'check' THEN
         RAISE SQLSTATE 'TT000';
     END IF;
@@ -136,7 +145,7 @@ BEGIN
     IF high < low THEN
         RAISE SQLSTATE 'TT000';
     END IF;
-    PERFORM pgttl._run_deferred(deferred);
+    PERFORM pgttl._run_deferred(p, deferred);
     RETURN change;
 EXCEPTION
     WHEN SQLSTATE 'TT000' THEN

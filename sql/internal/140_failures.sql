@@ -15,6 +15,13 @@ RETURNS text LANGUAGE sql IMMUTABLE AS $$
                 ELSE pgttl._with_hint(message, hint) END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._shown_error(home text, code text, message text, who name DEFAULT current_user)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN pgttl._is_about_a_value(code) AND NOT pgttl._owns(home, who)
+                THEN format('SQLSTATE %s; the policy''s owner can see the text', code)
+                ELSE message END
+$$;
+
 -- A row that was updated has a new locator, and keeps its count of attempts through its key.
 CREATE OR REPLACE FUNCTION pgttl._note_failure(
     p pgttl._policies, s pgttl._settings, row_locator text, row_key jsonb, failed pgttl._change
@@ -43,15 +50,18 @@ CREATE OR REPLACE FUNCTION pgttl._key_of(
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     leaf CONSTANT oid := coalesce(picked.leaves[place], t.relation);
-    found_key jsonb;
+    found_row record;
 BEGIN
-    IF pgttl._audited_key(p, t) IS NOT NULL THEN
-        EXECUTE format('SELECT jsonb_build_object(%s) FROM %s WHERE %s',
-            pgttl._list(t.key_columns, '%1$L, %1$I'), pgttl._from_sql(p, t, leaf), pgttl._rows_sql(t))
-        INTO found_key
-        USING NULL::timestamptz, leaf, picked.tids[place:place], picked.locators[place:place];
+    IF pgttl._audited_key(p, t) IS NULL THEN
+        RETURN NULL;
     END IF;
-    RETURN found_key;
+    SELECT * INTO found_row FROM pgttl._query(format(
+        'SELECT jsonb_build_object(%s) AS key FROM %s WHERE %s AND num_nulls(%s) = 0',
+        pgttl._list(t.key_columns, '%1$L, %1$I'), pgttl._from_sql(p, t, leaf), pgttl._rows_sql(t),
+        pgttl._list(t.key_columns, '%I')
+    ), NULL, leaf, picked.tids[place:place], picked.locators[place:place])
+        AS x (key jsonb);
+    RETURN found_row.key;
 END
 $$;
 
@@ -71,18 +81,20 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     listed CONSTANT text[] := pgttl._failing(p, '-infinity');
     tids tid[];
-    remaining text[];
+    remaining record;
 BEGIN
     IF listed = '{}' THEN
         RETURN;
     END IF;
     tids := ARRAY(SELECT substring(x FROM '^\d+ (\(\d+,\d+\)) ')::tid FROM unnest(listed) AS x);
     BEGIN
-        EXECUTE format('SELECT array_agg(%1$s) FROM %2$s WHERE %3$s AND %4$s',
+        SELECT * INTO remaining FROM pgttl._query(format(
+            'SELECT array_agg(%1$s) AS locators FROM %2$s WHERE %3$s AND %4$s',
             pgttl._locator_sql(t), pgttl._from_sql(p, t, NULL),
             CASE WHEN t.distributed THEN pgttl._rows_sql(t) ELSE 'ctid = ANY ($3)' END,
-            format('CASE WHEN %s = ANY ($2) THEN %s END', pgttl._locator_sql(t), pgttl._due_sql(p)))
-        INTO remaining USING moment, listed, tids, ARRAY(SELECT x FROM unnest(listed) AS x WHERE x LIKE '[%');
+            format('CASE WHEN %s = ANY ($4) THEN %s END', pgttl._locator_sql(t), pgttl._due_sql(p))
+        ), moment, NULL, tids, ARRAY(SELECT x FROM unnest(listed) AS x WHERE starts_with(x, '[') = t.distributed))
+            AS x (locators text[]);
     EXCEPTION WHEN OTHERS THEN
         IF p.unless IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
             RAISE;
@@ -92,7 +104,8 @@ BEGIN
         RETURN;
     END;
     DELETE FROM pgttl._own_failures AS f
-    WHERE f.policy_id = p.id AND f.locator = ANY (listed) AND f.locator <> ALL (coalesce(remaining, '{}'));
+    WHERE f.policy_id = p.id AND f.locator = ANY (listed)
+      AND f.locator <> ALL (coalesce(remaining.locators, '{}'));
 END
 $$;
 

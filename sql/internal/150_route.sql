@@ -19,10 +19,8 @@ DECLARE
     skip CONSTANT text[] := pgttl._failing(p, pass.began);
     picked pgttl._picked;
 BEGIN
-    EXECUTE pgttl._pick_sql(p, t, pass, skip <> '{}')
-    INTO picked.row_count, picked.leaves, picked.tids, picked.marks, picked.locators, picked.last_mark,
-         picked.oldest
-    USING least(moment, pgttl._next_stop(pass)), skip, most;
+    picked := pgttl._query(pgttl._pick_sql(p, t, pass, skip <> '{}'),
+                           least(moment, pgttl._next_stop(pass)), locators => skip, most => most);
     RETURN picked;
 EXCEPTION WHEN OTHERS THEN
     IF p.unless IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
@@ -46,14 +44,23 @@ CREATE OR REPLACE FUNCTION pgttl._sample(
     OUT lapsed bigint, OUT total bigint, OUT stops timestamptz[]
 )
 LANGUAGE plpgsql AS $$
+DECLARE
+    percent CONSTANT numeric := least(100, 1e4 / greatest(blocks, 1));
+    sample record;
 BEGIN
-    EXECUTE format($sql$
-        SELECT count(due_at) * 100 / $2, count(*) * 100 / $2,
-               array_agg(due_at) FILTER (WHERE due_at IS NOT NULL AND place %% ceil(300 * $2)::integer = 0)
+    SELECT * INTO sample FROM pgttl._query(format($sql$
+        SELECT count(due_at) AS lapsed, count(*) AS total,
+               array_agg(due_at) FILTER (WHERE due_at IS NOT NULL AND place %% $5 = 0) AS stops
         FROM (SELECT due_at, row_number() OVER (ORDER BY due_at) AS place
-              FROM (SELECT CASE WHEN %s THEN %s END FROM %s TABLESAMPLE SYSTEM ($2)) AS x (due_at)) AS y$sql$,
-        pgttl._lapsed_sql(p), pgttl._due_at_sql(p, p.deadline_sql), table_sql)
-    INTO lapsed, total, stops USING moment, least(100, 1e4 / greatest(blocks, 1))::real;
+              FROM (SELECT CASE WHEN %s THEN %s END FROM %s TABLESAMPLE SYSTEM (%s), %s)
+                  AS x (due_at)) AS y$sql$,
+        pgttl._lapsed_sql(p), pgttl._due_at_sql(p, p.deadline_sql), table_sql, percent,
+        pgttl._under_sql(p.search_path)
+    ), moment, most => ceil(300 * percent)::integer)
+        AS x (lapsed bigint, total bigint, stops timestamptz[]);
+    lapsed := sample.lapsed * 100 / percent;
+    total := sample.total * 100 / percent;
+    stops := sample.stops;
 END
 $$;
 

@@ -7,7 +7,7 @@ RETURNS void LANGUAGE sql STABLE AS $$
         JOIN pg_catalog.pg_attribute AS a ON a.attrelid = k.partrelid AND a.attnum = k.partattrs[0]
         JOIN pg_catalog.pg_opclass AS o ON o.oid = k.partclass[0]
         WHERE k.partrelid = t.relation AND k.partstrat = 'r' AND k.partnatts = 1 AND o.opcdefault
-          AND quote_ident(a.attname) = p.deadline_sql),
+          AND pgttl._quoted(a.attname) = p.deadline_sql),
         '55000', format('%s is not partitioned by range on %s alone', t.name, p.deadline),
         'drop_partition needs the deadline to be the partition key, and not text. Else use delete.')
 $$;

@@ -23,10 +23,15 @@ RETURNS void LANGUAGE sql AS $$
     SELECT pg_catalog.pg_advisory_xact_lock(pgttl._lock_class('policy'), policy_id::integer)
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._check_isolation(p pgttl._policies)
+CREATE OR REPLACE FUNCTION pgttl._check_session(p pgttl._policies)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF (p.unless IS NOT NULL OR p.action = 'drop_partition') AND NOT pgttl._read_committed() THEN
+    IF current_setting('session_replication_role') = 'replica' THEN
+        PERFORM pgttl._refuse(true, '55000',
+            format('policy %L cannot settle while session_replication_role is replica, which skips foreign'
+                   ' keys, triggers and events', p.name),
+            'Use a session in which it is origin.');
+    ELSIF (p.unless IS NOT NULL OR p.action = 'drop_partition') AND NOT pgttl._read_committed() THEN
         PERFORM pgttl._refuse(true, '25000',
             format('policy %L cannot settle at %s, whose snapshot may hide a newer %s', p.name,
                    upper(current_setting('transaction_isolation')),
@@ -50,11 +55,12 @@ BEGIN
         g.overflow_until := NULL;
         g.saved_pass := NULL;
     END IF;
-    IF durable AND (g.saved_pass ->> 'revision')::integer = p.revision THEN
+    IF durable AND g.saved_pass @> jsonb_build_object('revision', p.revision, 'build', pgttl._build()) THEN
         pass := jsonb_populate_record(pass, g.saved_pass);
         pass.last_lap := false;
     ELSE
         pass.revision := p.revision;
+        pass.build := pgttl._build();
         pass.size := coalesce(g.slow_batch_size, 100);
         pass.careful := false;
         pass.last_lap := p.index = 'none';
@@ -193,6 +199,7 @@ BEGIN
         RETURN jsonb_build_object('pass', pass);
     END IF;
     t := pgttl._open(p, 'ROW EXCLUSIVE');
+    PERFORM pgttl._check_session(p);
     IF pass.revision IS DISTINCT FROM p.revision AND pgttl._needs_index(p, t) THEN
         pass.done := true;
         RETURN jsonb_build_object('pass', pass, 'error', pgttl._needs_index_message(p));
@@ -217,7 +224,8 @@ EXCEPTION WHEN OTHERS OR assert_failure THEN
         PERFORM pgttl._save_progress(g);
     END IF;
     pass.done := true;
-    RETURN jsonb_build_object('pass', pass, 'error', problem, 'sqlstate', SQLSTATE);
+    RETURN jsonb_build_object('pass', pass, 'error', pgttl._shown_error(
+        p.home, SQLSTATE, problem, pgttl._session_role()));
 END
 $$;
 
@@ -246,7 +254,7 @@ BEGIN
     IF pgttl._sits_out(p) IS NOT NULL THEN
         RETURN 0;
     END IF;
-    PERFORM pgttl._check_isolation(p);
+    PERFORM pgttl._check_session(p);
     t := pgttl._open(p, 'ROW EXCLUSIVE');
     IF pgttl._needs_index(p, t) THEN
         RAISE WARNING USING ERRCODE = '01000', MESSAGE = pgttl._needs_index_message(p);

@@ -18,7 +18,8 @@ BEGIN
         '22023', format('the key must be a JSON object with just the key columns of %s', t.name),
         format('Pass a key like {%s}.', (SELECT string_agg(to_json(c) || ': ...', ', ')
                                          FROM unnest(t.key_columns) AS c)));
-    RETURN (SELECT string_agg(format('%I = %L', e.key, e.value), ' AND ') FROM jsonb_each_text(key) AS e);
+    RETURN (SELECT string_agg(format('%I %s %L', e.key, pgttl._equals_sql(t.relation, e.key), e.value), ' AND ')
+            FROM jsonb_each_text(key) AS e);
 END
 $$;
 
@@ -28,40 +29,38 @@ DECLARE
     t pgttl._target;
     this_row text;
     moment timestamptz;
-    leaf oid;
-    place tid;
-    row_locator text;
-    matches bigint;
-    verdict text;
+    judged record;
     change pgttl._change;
 BEGIN
     PERFORM pgttl._refuse(p.action = 'drop_partition', '0A000',
         format('policy %L drops partitions, and never settles a single row', p.name),
         'Delete the row yourself.');
-    PERFORM pgttl._check_isolation(p);
+    PERFORM pgttl._check_session(p);
     t := pgttl._open(p, 'ROW EXCLUSIVE');
     t.ignore_deadline := reason IS NOT NULL;
     this_row := format('FROM %s WHERE %s', pgttl._from_sql(p, t, NULL), pgttl._key_sql(t, key));
 
     -- Lock, then read the clock, then judge under a new snapshot: the wait may have been long.
-    EXECUTE format('SELECT %s %s', this_row, pgttl._lock_strength(p));
+    PERFORM pgttl._query(format('SELECT 1 %s %s', this_row, pgttl._lock_strength(p)));
     moment := clock_timestamp();
-    EXECUTE format(
-        'SELECT %s, %s, %s, count(*) OVER (),'
-        ' CASE WHEN %s IS NOT TRUE THEN ''out_of_scope'' WHEN NOT $2 AND (%s) IS NOT TRUE THEN ''not_due'''
-        ' WHEN NOT (%s) THEN ''held'' END %s',
+    SELECT * INTO judged FROM pgttl._query(format(
+        'SELECT %s AS leaf, %s AS place, %s AS locator, count(*) OVER () AS matches,'
+        ' CASE WHEN %s IS NOT TRUE THEN ''out_of_scope'' WHEN (%s) IS NOT TRUE THEN ''not_due'''
+        ' WHEN NOT (%s) THEN ''held'' END AS verdict %s',
         CASE WHEN t.distributed THEN 'NULL::oid' ELSE 'tableoid' END,
         CASE WHEN t.distributed THEN 'NULL::tid' ELSE 'ctid' END, pgttl._locator_sql(t),
-        coalesce(p.scope_sql, 'true'), pgttl._lapsed_sql(p), pgttl._free_sql(p), this_row)
-    INTO leaf, place, row_locator, matches, verdict USING moment, t.ignore_deadline;
-    PERFORM pgttl._refuse(matches > 1, '21000',
-        format('the key matches %s rows among %s and its inheritance children', matches, t.name),
+        coalesce(p.scope_sql, 'true'), CASE WHEN t.ignore_deadline THEN 'true' ELSE pgttl._lapsed_sql(p) END,
+        pgttl._free_sql(p), this_row
+    ), moment)
+        AS x (leaf oid, place tid, locator text, matches bigint, verdict text);
+    PERFORM pgttl._refuse(judged.matches > 1, '21000',
+        format('the key matches %s rows among %s and its inheritance children', judged.matches, t.name),
         'Declare a policy on the child that holds the row.');
-    IF matches IS NULL OR verdict IS NOT NULL THEN
-        RETURN coalesce(verdict, 'missing');
+    IF judged.matches IS NULL OR judged.verdict IS NOT NULL THEN
+        RETURN coalesce(judged.verdict, 'missing');
     END IF;
 
-    change := pgttl._apply(p, t, moment, leaf, ARRAY[place], ARRAY[row_locator], true);
+    change := pgttl._apply(p, t, moment, judged.leaf, ARRAY[judged.place], ARRAY[judged.locator], true);
     IF change.settled = 0 THEN
         -- A hold arrived without locking the row, or the row is newer than the lock.
         PERFORM pgttl._refuse(change.missed > 0, '40001', 'the row changed while it was being expired',
@@ -70,9 +69,9 @@ BEGIN
     END IF;
     PERFORM pgttl._record(p, t, change, coalesce(reason, 'ttl'), moment, moment);
     PERFORM FROM pgttl._own_failures AS f
-    WHERE f.policy_id = p.id AND f.locator = row_locator FOR UPDATE SKIP LOCKED;
+    WHERE f.policy_id = p.id AND f.locator = judged.locator FOR UPDATE SKIP LOCKED;
     IF FOUND THEN
-        DELETE FROM pgttl._own_failures AS f WHERE f.policy_id = p.id AND f.locator = row_locator;
+        DELETE FROM pgttl._own_failures AS f WHERE f.policy_id = p.id AND f.locator = judged.locator;
     END IF;
     RETURN 'settled';
 END

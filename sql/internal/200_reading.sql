@@ -11,15 +11,18 @@ SET max_parallel_workers_per_gather = 0 AS $$
 DECLARE
     conditions CONSTANT text := pgttl._position_sql(p, t, g.overflow_mark, g.overflow_locator)
                                 || pgttl._eligible_sql(p, t, skip <> '{}');
-    first_mark text;
-    due_at timestamptz;
-    sooner timestamptz;
+    first_row record;
+    sooner record;
 BEGIN
-    EXECUTE pgttl._first_sql(p, t, conditions) INTO first_mark, due_at USING NULL::timestamptz, skip;
-    IF isfinite(due_at) AND NOT pgttl._keeps_order(p) THEN
-        EXECUTE pgttl._sooner_sql(p, t, first_mark, conditions) INTO sooner USING due_at, skip;
+    SELECT * INTO first_row FROM pgttl._query(pgttl._first_sql(p, t, conditions), locators => skip)
+        AS x (mark text, due_at timestamptz);
+    IF isfinite(first_row.due_at) AND NOT pgttl._keeps_order(p) THEN
+        SELECT * INTO sooner FROM pgttl._query(pgttl._sooner_sql(p, t, first_row.mark, conditions),
+                               first_row.due_at, locators => skip)
+            AS x (due_at timestamptz);
+        RETURN least(first_row.due_at, sooner.due_at);
     END IF;
-    RETURN nullif(least(due_at, sooner), 'infinity');
+    RETURN nullif(first_row.due_at, 'infinity');
 EXCEPTION WHEN OTHERS THEN
     IF p.unless IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
         RAISE;
@@ -89,57 +92,44 @@ RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     moment CONSTANT timestamptz := clock_timestamp();
     lapsed text := pgttl._lapsed_sql(p);
-    doomed oid[];
-    counts jsonb;
+    counted record;
 BEGIN
     IF p.action = 'drop_partition' THEN
-        lapsed := 'tableoid = ANY ($2)';
-        doomed := ARRAY(SELECT x.member FROM pgttl._partitions(p, t) AS c, pgttl._tree(c.member) AS x
-                        WHERE c.due_at <= moment);
+        lapsed := format('tableoid = ANY (%L::oid[])', ARRAY(
+            SELECT x.member FROM pgttl._partitions(p, t) AS c, pgttl._tree(c.member) AS x WHERE c.due_at <= moment));
     END IF;
-    EXECUTE format($sql$
+    SELECT * INTO counted FROM pgttl._query(format($sql$
         SELECT jsonb_build_object(
             'due', count(*) FILTER (WHERE free), 'held', count(*) FILTER (WHERE NOT free),
             'in_scope', count(*), 'no_deadline', count(*) FILTER (WHERE never),
-            'oldest_due', min(due_at) FILTER (WHERE free))
+            'oldest_due', min(due_at) FILTER (WHERE free)) AS counts
         FROM (SELECT CASE WHEN %1$s THEN %2$s END, CASE WHEN %1$s THEN %3$s END,
                      (%3$s < 'infinity') IS NOT TRUE
               FROM %4$s WHERE %5$s) AS x (free, due_at, never)$sql$,
         lapsed, pgttl._free_sql(p), pgttl._due_at_sql(p, p.deadline_sql), pgttl._from_sql(p, t, NULL),
-        coalesce(p.scope_sql, 'true'))
-    INTO counts USING moment, doomed;
-    RETURN counts || jsonb_build_object('cascades',
+        coalesce(p.scope_sql, 'true')
+    ), moment)
+        AS x (counts jsonb);
+    RETURN counted.counts || jsonb_build_object('cascades',
         CASE WHEN p.action IN ('delete', 'call') THEN pgttl._cascades(t.relation) ELSE '{}' END);
 END
 $$;
 
 -- A read is run twice, so that its plan shows the buffers of a warm session.
 CREATE OR REPLACE FUNCTION pgttl._explain_one(purpose text, statement text, is_read boolean, leaf oid)
-RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan AS $$
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    line text;
-    lines text[];
+    plan text;
 BEGIN
     FOR run IN 1..1 + is_read::integer LOOP
-        lines := '{}';
-        IF is_read THEN
-            FOR line IN EXECUTE 'EXPLAIN (ANALYZE, BUFFERS) ' || statement
-                        USING clock_timestamp(), '{}'::text[], 100 LOOP
-                lines := lines || line;
-            END LOOP;
-        ELSE
-            FOR line IN EXECUTE 'EXPLAIN ' || statement
-                        USING clock_timestamp(), leaf, '{}'::tid[], '{}'::text[] LOOP
-                lines := lines || line;
-            END LOOP;
-        END IF;
+        SELECT string_agg(line, E'\n') INTO plan FROM pgttl._plan_lines(
+            CASE WHEN is_read THEN 'EXPLAIN (ANALYZE, BUFFERS) ' ELSE 'EXPLAIN ' END || statement, leaf) AS line;
     END LOOP;
     RETURN jsonb_build_object(
-        'purpose', purpose, 'statement', statement, 'plan', array_to_string(lines, E'\n'),
+        'purpose', purpose, 'statement', statement, 'plan', plan,
         'buffers', CASE WHEN is_read THEN (
             SELECT coalesce(sum(n[1]::bigint), 0) FROM regexp_matches(
-                substring(array_to_string(lines, E'\n') FROM '(?w)^  Buffers: shared ([^,\n]*)'),
-                '(?:hit|read)=(\d+)', 'g') AS n) END);
+                substring(plan FROM '(?w)^  Buffers: shared ([^,\n]*)'), '(?:hit|read)=(\d+)', 'g') AS n) END);
 END
 $$;
 
@@ -153,7 +143,8 @@ DECLARE
 BEGIN
     pass.careful := t.distributed;
     RETURN jsonb_build_array(
-        pgttl._explain_one('next deadline', pgttl._first_sql(p, t, pgttl._eligible_sql(p, t, false)), true, NULL),
+        pgttl._explain_one('next deadline',
+                           pgttl._first_sql(p, t, pgttl._eligible_sql(p, t, false)), true, NULL),
         pgttl._explain_one('pick', pgttl._pick_sql(p, t, pass, false), true, NULL));
 END
 $$;

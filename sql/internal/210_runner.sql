@@ -18,6 +18,20 @@ BEGIN
 END
 $$;
 
+-- Every release's runner calls pgttl._serve, so an old one still takes every operation.
+CREATE OR REPLACE FUNCTION pgttl._has_runner(p pgttl._policies)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT coalesce(strpos(r.prosrc, format('pgttl._serve(%s, $1, $2)', p.id)) > 0
+                    AND has_function_privilege(r.oid, 'EXECUTE'), false)
+    FROM pgttl._runner(p.home, p.id) AS r
+$$;
+
+-- Was anything of the policy's made by another install, or changed by hand since?
+CREATE OR REPLACE FUNCTION pgttl._is_stale(p pgttl._policies)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT p.generated_by IS DISTINCT FROM pgttl._build() OR NOT pgttl._has_runner(p)
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._make_runner(p pgttl._policies)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -25,8 +39,7 @@ DECLARE
 BEGIN
     EXECUTE format(
         'CREATE OR REPLACE FUNCTION %I.run_%s(text, jsonb) RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER'
-        ' SET search_path = %s SET row_security = off %s AS %L',
-        p.home, p.id, p.search_path, pgttl._pinned_settings(),
+        ' SET search_path = pg_catalog, pg_temp AS %L', p.home, p.id,
         format('BEGIN RETURN pgttl._serve(%s, $1, $2); END', p.id));
     -- USAGE on the home decides who gets this far, and _serve checks each operation.
     EXECUTE format('GRANT EXECUTE ON FUNCTION %I.run_%s(text, jsonb) TO PUBLIC', p.home, p.id);
@@ -62,45 +75,36 @@ BEGIN
 END
 $$;
 
--- The runner's side. Planning pgttl's own small queries anew would cost more than a lone row does.
--- Statements on the user's table are dynamic, and always planned for their values.
-CREATE OR REPLACE FUNCTION pgttl._serve(policy_id bigint, operation text, arguments jsonb)
-RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+-- Brings a stale policy's objects up to date, as the role that declared it. Returns why it could not.
+CREATE OR REPLACE FUNCTION pgttl._try_refresh(policy_id bigint, patience text)
+RETURNS text LANGUAGE plpgsql SET lock_timeout = 0 AS $$
 DECLARE
-    -- A transaction that has written may have deferred triggers of its own waiting, and those must
-    -- not be run with this role's rights.
-    fresh CONSTANT boolean := pg_current_xact_id_if_assigned() IS NULL;
-    needs CONSTANT text := CASE WHEN operation IN ('turn', 'settle', 'retry') THEN 'drive'
-                                WHEN operation IN ('release', 'advise') THEN 'own'
-                                WHEN operation = 'expire' THEN 'expire' END;
     p pgttl._policies;
-    pass pgttl._pass;
+    hint text;
 BEGIN
-    IF operation = 'turn' THEN
-        pass := jsonb_populate_record(pass, coalesce(nullif(arguments -> 'pass', 'null'), '{}'));
-        IF NOT pgttl._hold(policy_id, false) THEN
-            RETURN pgttl._conflict(pass);
-        END IF;
-    ELSIF operation IN ('settle', 'expire') THEN
-        PERFORM pgttl._hold(policy_id, true);
+    PERFORM set_config('lock_timeout', patience, true);
+    SELECT * INTO p FROM pgttl._seen_policies AS x WHERE x.id = policy_id AND x.dropped_at IS NULL;
+    IF FOUND THEN
+        PERFORM pgttl._call(p, 'refresh', '{}', 'drive');
     END IF;
-    SELECT * INTO STRICT p FROM pgttl._own_policies AS x WHERE x.id = policy_id;
-    IF needs IS NOT NULL AND NOT (CASE
-            WHEN arguments ? 'slot' THEN pgttl._take_request((arguments ->> 'slot')::tid, p.id, needs)
-            ELSE needs = 'drive' AND pgttl._may_drive(p.home, pgttl._session_role()) END) THEN
-        PERFORM pgttl._refuse(true, '42501', format('no right was shown to %s this policy', needs),
-                              'Call the functions in the schema pgttl.');
-    ELSIF p.dropped_at IS NOT NULL AND operation NOT IN ('turn', 'settle') THEN
-        PERFORM pgttl._refuse(true, '42704', format('policy %L was dropped', p.name),
-                              'pgttl.policies lists the policies.');
-    END IF;
+    RETURN NULL;
+EXCEPTION WHEN OTHERS THEN
+    GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+    RETURN pgttl._with_hint(SQLERRM, hint);
+END
+$$;
 
+CREATE OR REPLACE FUNCTION pgttl._operate(p pgttl._policies, operation text, arguments jsonb, fresh boolean)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    IF p.bindings IS NULL AND p.dropped_at IS NULL AND operation NOT IN ('retry', 'release', 'refresh') THEN
+        p := pgttl._bound(p);
+    END IF;
     CASE operation
         WHEN 'look' THEN
             RETURN pgttl._look(p, arguments -> 'estimate' = 'true');
         WHEN 'turn' THEN
-            PERFORM pgttl._check_isolation(p);
-            RETURN pgttl._take_turn(p, pass, CASE WHEN fresh THEN 'fire' ELSE 'leave' END,
+            RETURN pgttl._take_turn(p, pgttl._given_pass(arguments), CASE WHEN fresh THEN 'fire' ELSE 'leave' END,
                                     (arguments ->> 'start_at')::timestamptz);
         WHEN 'settle' THEN
             RETURN to_jsonb(pgttl._settle(p, CASE WHEN fresh THEN 'check' ELSE 'leave' END));
@@ -118,7 +122,73 @@ BEGIN
             PERFORM pgttl._retry_now(p.id);
         WHEN 'release' THEN
             PERFORM pgttl._patiently('pgttl._release', p, pgttl._relation(p.home, p.id));
+        WHEN 'refresh' THEN
+            PERFORM pgttl._patiently('pgttl._refresh', p, pgttl._relation(p.home, p.id));
     END CASE;
     RETURN NULL;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._given_pass(arguments jsonb)
+RETURNS pgttl._pass LANGUAGE sql STABLE
+RETURN jsonb_populate_record(NULL::pgttl._pass, coalesce(nullif(arguments -> 'pass', 'null'), '{}'));
+
+-- For a caller who may not see the table's rows: an error's text, detail and context can quote them.
+CREATE OR REPLACE FUNCTION pgttl._operate_discreetly(
+    p pgttl._policies, operation text, arguments jsonb, fresh boolean
+)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    hint text;
+BEGIN
+    RETURN pgttl._operate(p, operation, arguments, fresh);
+EXCEPTION WHEN OTHERS OR assert_failure THEN
+    GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+    RAISE USING ERRCODE = SQLSTATE, MESSAGE = pgttl._shown_error(p.home, SQLSTATE, SQLERRM, pgttl._session_role()),
+        HINT = CASE WHEN pgttl._is_about_a_value(SQLSTATE) THEN 'Ask as the role that declared it.' ELSE hint END;
+END
+$$;
+
+-- The runner's side. Planning pgttl's own small queries anew would cost more than a lone row does.
+-- Statements on the user's table are dynamic, and always planned for their values.
+CREATE OR REPLACE FUNCTION pgttl._serve(policy_id bigint, operation text, arguments jsonb)
+RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET row_security = off AS $$
+DECLARE
+    -- A transaction that has written may have deferred triggers of its own waiting, and those must
+    -- not be run with this role's rights.
+    fresh CONSTANT boolean := pg_current_xact_id_if_assigned() IS NULL;
+    needs CONSTANT text := CASE WHEN operation IN ('turn', 'settle', 'retry', 'refresh') THEN 'drive'
+                                WHEN operation IN ('release', 'advise') THEN 'own'
+                                WHEN operation = 'expire' THEN 'expire' END;
+    p pgttl._policies;
+    own_locale jsonb;
+    result jsonb;
+BEGIN
+    IF operation = 'turn' THEN
+        IF NOT pgttl._hold(policy_id, false) THEN
+            RETURN pgttl._conflict(pgttl._given_pass(arguments));
+        END IF;
+    ELSIF operation IN ('settle', 'expire') THEN
+        PERFORM pgttl._hold(policy_id, true);
+    END IF;
+    SELECT * INTO STRICT p FROM pgttl._own_policies AS x WHERE x.id = policy_id;
+    IF needs IS NOT NULL AND NOT (CASE
+            WHEN arguments ? 'slot' THEN pgttl._take_request((arguments ->> 'slot')::tid, p.id, needs)
+            ELSE needs = 'drive' AND pgttl._may_drive(p.home, pgttl._session_role()) END) THEN
+        PERFORM pgttl._refuse(true, '42501', format('no right was shown to %s this policy', needs),
+                              'Call the functions in the schema pgttl.');
+    ELSIF p.dropped_at IS NOT NULL AND operation NOT IN ('turn', 'settle') THEN
+        PERFORM pgttl._refuse(true, '42704', format('policy %L was dropped', p.name),
+                              'pgttl.policies lists the policies.');
+    END IF;
+
+    own_locale := pgttl._adopt_locale(p.locale);
+    IF operation IN ('turn', 'expire') OR pgttl._owns(p.home, pgttl._session_role()) THEN
+        result := pgttl._operate(p, operation, arguments, fresh);
+    ELSE
+        result := pgttl._operate_discreetly(p, operation, arguments, fresh);
+    END IF;
+    own_locale := pgttl._adopt_locale(own_locale);
+    RETURN result;
 END
 $$;

@@ -1,18 +1,11 @@
 -- How a policy stands, as a driver or a monitor sees it: no key and no row's value.
 
-CREATE OR REPLACE FUNCTION pgttl._shown_error(home text, code text, message text)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN pgttl._is_about_a_value(code) AND NOT pgttl._owns(home)
-                THEN format('SQLSTATE %s; the policy''s owner can see the text', code)
-                ELSE message END
-$$;
-
 CREATE OR REPLACE VIEW pgttl._health WITH (security_barrier) AS
 SELECT
     p.id AS policy_id,
-    g.last_pass_at,
-    g.last_work_at,
     g.retry_at,
+    pgttl._if_past(g.last_pass_at) AS last_pass_at,
+    pgttl._if_past(g.last_work_at) AS last_work_at,
     pgttl._shown_error(p.home, g.error_sqlstate, g.error_message) AS error,
     g.overflow_rows
     + (
@@ -29,7 +22,7 @@ SELECT
     )::bigint AS settled,
     (
         SELECT max(b.settled_at) FROM pgttl._batches AS b
-        WHERE b.policy_id = p.id
+        WHERE b.policy_id = p.id AND b.settled_at <= (SELECT clock_timestamp())
     ) AS last_batch_at
 FROM pgttl._policies AS p
 LEFT JOIN pgttl._progress AS g ON p.id = g.policy_id
@@ -75,7 +68,8 @@ CREATE OR REPLACE FUNCTION pgttl._driver()
 RETURNS text LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT CASE WHEN pgttl._leader() IS NOT NULL AND (pgttl._leader_lateness() > 60) IS NOT TRUE
                 THEN 'supervisor'
-                ELSE (SELECT max(d.kind) FROM pgttl._drivers AS d WHERE d.alive_until > clock_timestamp()) END
+                ELSE (SELECT max(d.kind) FROM pgttl._drivers AS d
+                      WHERE pgttl._seconds_until(d.alive_until) BETWEEN 0.001 AND 151) END
 $$;
 
 -- Never raises for the policy's sake, and does not wait for a table that is locked.

@@ -53,7 +53,7 @@ BEGIN
         'memo', memo, 'settled', settled, 'timed_out', pass.timed_out,
         'wait', CASE WHEN pass.done THEN 0 ELSE coalesce(pgttl._seconds_until(ready_at), 0) END,
         'lag', CASE WHEN settled > 0 THEN pass.lag END,
-        'error', pgttl._shown_error(p.home, turn ->> 'sqlstate', turn ->> 'error'),
+        'error', turn ->> 'error',
         'finished', CASE WHEN pass.done THEN jsonb_build_object(
             'settled', coalesce(pass.settled, 0), 'failed', coalesce(pass.failed, 0),
             'locked', coalesce(pass.locked, 0),
@@ -148,7 +148,7 @@ BEGIN
              WHEN seen.locked THEN clock_timestamp() + interval '500 ms'
              WHEN seen.state = 'broken' THEN clock_timestamp() + least(s.retry_after, s.poll_every)
              ELSE clock_timestamp() + pgttl._poll_every(p, s.poll_every, seen.state = 'needs_index') END,
-        pgttl._trim(p.id));
+        (memo ->> 'refresh_at')::timestamptz, pgttl._trim(p.id));
     RETURN jsonb_build_object(
         'memo', memo - 'quiet_until' || jsonb_build_object(
             'pass_at', pass_at, 'writers', coalesce(writers, '{}'), 'writer_wait', writer_wait),
@@ -173,13 +173,10 @@ BEGIN
 END
 $$;
 
--- "cause" is timer, write (a trigger's notification), change (of the policy, or a new leader), or
--- run (begin a pass now). "leading_now" is true for the one driver that listens and sets gates.
-CREATE OR REPLACE FUNCTION pgttl._step(
-    policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean DEFAULT FALSE
+CREATE OR REPLACE FUNCTION pgttl._choose_step(
+    policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean
 )
-RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     s CONSTANT pgttl._settings := pgttl._settings_of(policy_id);
     moment CONSTANT timestamptz := clock_timestamp();
@@ -196,11 +193,22 @@ BEGIN
     END IF;
     IF cause = 'run' THEN
         memo := memo || '{"pass": {}}';
+        IF pgttl._correct_waits(p.id) THEN
+            RETURN jsonb_build_object('memo', memo, 'wait', 0);
+        END IF;
     ELSIF cause = 'change' THEN
         memo := memo - '{pass_at,ready_at,ended_at,quiet_until}'::text[];
         IF leading_now THEN
             PERFORM pgttl._set_gate(p.id, NULL);  -- so that the next arming takes a barrier
         END IF;
+    END IF;
+    IF p.generated_by = pgttl._build() THEN
+        memo := memo - 'refresh_at';
+    ELSIF ((memo ->> 'refresh_at')::timestamptz > moment) IS NOT TRUE THEN
+        -- A stale policy works meanwhile, so this waits for no lock, and is tried again later.
+        PERFORM pgttl._try_refresh(p.id, '100ms');
+        RETURN jsonb_build_object('wait', 0, 'memo', memo - 'pass_at'
+            || jsonb_build_object('refresh_at', clock_timestamp() + s.retry_after));
     END IF;
     pass_at := (memo ->> 'pass_at')::timestamptz;
 
@@ -226,6 +234,29 @@ BEGIN
     END IF;
     -- A look writes only gates and trims, which a crash may lose.
     PERFORM set_config('synchronous_commit', 'off', true);
+    IF pgttl._correct_waits(p.id) THEN
+        RETURN jsonb_build_object('memo', memo, 'wait', 0);
+    END IF;
     RETURN pgttl._step_look(p, s, memo, leading_now, estimate);
+END
+$$;
+
+-- "cause" is timer, write (a trigger's notification), change (of the policy, or a new leader), or
+-- run (begin a pass now). "leading_now" is true for the one driver that listens and sets gates.
+CREATE OR REPLACE FUNCTION pgttl._step(
+    policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean DEFAULT FALSE
+)
+RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    step jsonb;
+BEGIN
+    -- A memo from another install, or from a clock that has been put back since, is forgotten.
+    IF memo ->> 'build' <> pgttl._build() OR (memo ->> 'written_at')::timestamptz > clock_timestamp() THEN
+        cause := CASE WHEN memo ? 'pass' AND NOT leading_now THEN 'run' ELSE 'change' END;
+        memo := '{}';
+    END IF;
+    step := pgttl._choose_step(policy_id, memo, cause, leading_now, estimate);
+    RETURN jsonb_set(step, '{memo}', step -> 'memo' || jsonb_build_object(
+        'build', pgttl._build(), 'written_at', clock_timestamp()));
 END
 $$;

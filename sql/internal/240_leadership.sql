@@ -14,22 +14,9 @@ RETURNS void LANGUAGE sql AS $$
     ON CONFLICT (kind) DO UPDATE SET alive_until = excluded.alive_until
 $$;
 
--- Rendezvous hashing: each supervisor of several databases shows its rank for this one as a lock,
--- which goes with its session. The highest rank should lead.
-CREATE OR REPLACE FUNCTION pgttl._enlist(rank integer)
-RETURNS void LANGUAGE sql AS $$
-    SELECT pg_catalog.pg_advisory_lock_shared(pgttl._lock_class('member'), rank)
-$$;
-
 CREATE OR REPLACE FUNCTION pgttl._outranked(rank integer)
 RETURNS boolean LANGUAGE sql AS $$
     SELECT EXISTS (SELECT FROM pgttl._advisory_locks('member') AS l WHERE l.objid::bigint > rank)
-$$;
-
-CREATE OR REPLACE FUNCTION pgttl._resign()
-RETURNS void LANGUAGE sql AS $$
-    SELECT set_config('pgttl.leading', 'off', false);
-    SELECT pg_catalog.pg_advisory_unlock(pgttl._lock_class('leader'), 0);
 $$;
 
 -- Is there a pass before the leader's promise, in one of the policies that have notified?

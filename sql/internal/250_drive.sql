@@ -24,6 +24,7 @@ $$;
 CREATE OR REPLACE PROCEDURE pgttl._first_transaction()
 LANGUAGE plpgsql AS $$
 BEGIN
+    SET LOCAL search_path = pg_catalog, pg_temp;
     -- A COMMIT in this block always fails, but for another reason where one would be allowed.
     BEGIN
         COMMIT;
@@ -45,17 +46,23 @@ CREATE OR REPLACE PROCEDURE pgttl._drive(
 )
 LANGUAGE plpgsql AS $$
 DECLARE
-    tick CONSTANT boolean := stay_until IS NOT NULL;
-    look_every CONSTANT float8 := greatest(1, cardinality(ids) * 0.01);
-    memos jsonb[] := array_fill(NULL::jsonb, ARRAY[cardinality(ids)]);
-    ready timestamptz[] := array_fill(clock_timestamp(), ARRAY[cardinality(ids)]);
-    awaited boolean[] := array_fill(true, ARRAY[cardinality(ids)]);
+    tick boolean;
+    look_every pg_catalog.float8;
+    memos pg_catalog.jsonb[];
+    ready pg_catalog.timestamptz[];
+    awaited boolean[];
     i integer;
-    step jsonb;
-    wait float8;
-    said text[] := '{}'::text[];
-    problem text;
+    step pg_catalog.jsonb;
+    wait pg_catalog.float8;
+    said pg_catalog.text[];
+    problem pg_catalog.text;
 BEGIN
+    SET LOCAL search_path = pg_catalog, pg_temp;
+    tick := stay_until IS NOT NULL;
+    look_every := greatest(1, cardinality(ids) * 0.01);
+    memos := array_fill(NULL::jsonb, ARRAY[cardinality(ids)]);
+    ready := array_fill(clock_timestamp(), ARRAY[cardinality(ids)]);
+    awaited := array_fill(true, ARRAY[cardinality(ids)]);
     WHILE true = ANY (awaited) AND (clock_timestamp() >= stop_at) IS NOT TRUE LOOP
         -- pg_cron does not stop a job that is running when it is unscheduled.
         EXIT WHEN tick AND NOT EXISTS (SELECT FROM pgttl._own_drivers AS d WHERE d.kind = 'pg_cron');
@@ -108,6 +115,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     id bigint;
 BEGIN
+    SET LOCAL search_path = pg_catalog, pg_temp;
     FOREACH id IN ARRAY ids LOOP
         WHILE pgttl._trim(id) = '-infinity' AND (clock_timestamp() >= stop_at) IS NOT TRUE LOOP
             CALL pgttl._new_transaction();

@@ -1,17 +1,6 @@
 -- Reading a user's expressions with PostgreSQL's own parser. Nothing here runs them, and what it
 -- creates to learn about them is rolled back.
 
--- Parses and plans one statement. A cursor refuses several statements before it runs any.
-CREATE OR REPLACE FUNCTION pgttl._parse(statement text)
-RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    parsed refcursor;
-BEGIN
-    OPEN parsed FOR EXECUTE statement;
-    CLOSE parsed;
-END
-$$;
-
 CREATE OR REPLACE FUNCTION pgttl._refuse_expression(label text, code text, problem text, fix text)
 RETURNS void LANGUAGE sql AS $$
     SELECT pgttl._refuse(true, CASE WHEN pgttl._is_conflict(code) OR code = '42501' THEN code ELSE '22023' END,
@@ -20,15 +9,19 @@ $$;
 
 -- The type of exactly one expression. Text that closes a bracket it did not open, like "a) OR (b",
 -- can fit between one kind of bracket, but not between both.
-CREATE OR REPLACE FUNCTION pgttl._expression_type(label text, expression text, from_sql text, fix text)
+CREATE OR REPLACE FUNCTION pgttl._expression_type(
+    path text, label text, expression text, from_sql text, fix text
+)
 RETURNS regtype LANGUAGE plpgsql AS $$
 DECLARE
     found_type regtype;
 BEGIN
-    PERFORM pgttl._parse(format(E'SELECT FROM %s WHERE ARRAY[%s\n] IS NULL LIMIT 0', from_sql, expression));
-    PERFORM pgttl._parse(format(E'SELECT FROM %s WHERE (%s\n) IS NULL LIMIT 0', from_sql, expression));
-    EXECUTE format(E'SELECT pg_typeof((SELECT (%s\n) FROM %s LIMIT 0))', expression, from_sql)
-    INTO found_type;
+    PERFORM pgttl._parse_as_written(
+        path, format(E'SELECT FROM %s WHERE ARRAY[%s\n] IS NULL LIMIT 0', from_sql, expression));
+    PERFORM pgttl._parse_as_written(
+        path, format(E'SELECT FROM %s WHERE (%s\n) IS NULL LIMIT 0', from_sql, expression));
+    found_type := pgttl._value_as_written(path, format(
+        E'SELECT pg_catalog.pg_typeof((SELECT (%s\n) FROM %s LIMIT 0))::pg_catalog.oid', expression, from_sql));
     RETURN pgttl._base_type(found_type);
 EXCEPTION WHEN OTHERS THEN
     PERFORM pgttl._refuse_expression(label, SQLSTATE, SQLERRM, fix);
@@ -36,17 +29,17 @@ EXCEPTION WHEN OTHERS THEN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._check_condition(label text, expression text, from_sql text)
+CREATE OR REPLACE FUNCTION pgttl._check_condition(path text, label text, expression text, from_sql text)
 RETURNS void LANGUAGE sql STRICT AS $$
     SELECT pgttl._refuse(found_type <> 'boolean'::regtype, '22023',
         format('%s must be one condition, but its type is %s', label, found_type),
         'Write it as you would after WHERE, and join its parts with AND.')
-    FROM pgttl._expression_type(label, expression, from_sql,
+    FROM pgttl._expression_type(path, label, expression, from_sql,
         'Write one condition as you would after WHERE, with no WHERE and no semicolon.') AS found_type
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._deparse_index(index_id regclass)
-RETURNS text[] LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS text[] LANGUAGE sql SET quote_all_identifiers = on AS $$
     SELECT ARRAY[CASE WHEN i.indexprs IS NULL THEN pg_get_indexdef(i.indexrelid, 1, false)
                       ELSE '(' || pg_get_expr(i.indexprs, i.indrelid) || ')' END,
                  '(' || pg_get_expr(i.indpred, i.indrelid) || ')']
@@ -75,9 +68,10 @@ DECLARE
 BEGIN
     PERFORM pgttl._set_citus('enable_ddl_propagation', 'off');
     EXECUTE format('CREATE TABLE %s (LIKE %s)', scratch, pgttl._name(relation));
-    EXECUTE format('CREATE INDEX ON %s (%s)', scratch, p.deadline_sql);
+    PERFORM pgttl._execute_index_ddl(p.search_path, format('CREATE INDEX ON %s ((%s))', scratch, p.deadline_sql));
     label := 'only_when';
-    EXECUTE format('CREATE INDEX %I ON %s (%s)%s', token, scratch, p.deadline_sql, ' WHERE ' || p.scope_sql);
+    PERFORM pgttl._execute_index_ddl(p.search_path, format(
+        'CREATE INDEX %I ON %s ((%s))%s', token, scratch, p.deadline_sql, ' WHERE ' || p.scope_sql));
     index_id := format('%I.%I', p.home, token);
     label := 'deadline or only_when';
     IF EXISTS (SELECT FROM pg_catalog.pg_index AS i WHERE i.indexrelid = index_id
@@ -92,8 +86,8 @@ BEGIN
     rendered := pgttl._deparse_index(index_id);
     FOR i IN 1..cardinality(used) LOOP
         FOR part IN 1..2 LOOP
-            rendered[part] := replace(rendered[part], format('%s_%s_', token, i),
-                                      prefix || quote_ident(used[i]));
+            rendered[part] := replace(rendered[part], format('"%s_%s_"', token, i),
+                                      prefix || pgttl._quoted(used[i]));
         END LOOP;
     END LOOP;
     RAISE SQLSTATE 'TT000';
@@ -110,40 +104,13 @@ EXCEPTION
 END
 $$;
 
--- The table's columns that "changes" and "unless" name.
-CREATE OR REPLACE FUNCTION pgttl._other_columns(p pgttl._policies, relation regclass, from_sql text)
-RETURNS text[] LANGUAGE plpgsql AS $$
-DECLARE
-    scratch CONSTANT text := format('%I.scratch()', p.home);
-    used text[] := '{}'::text[];
-BEGIN
-    IF p.changes IS NULL AND p.unless IS NULL THEN
-        RETURN used;
-    END IF;
-    PERFORM pgttl._set_citus('enable_ddl_propagation', 'off');
-    EXECUTE format(E'CREATE FUNCTION %s RETURNS void LANGUAGE sql BEGIN ATOMIC %s\n WHERE %s; END', scratch,
-        coalesce('UPDATE ' || from_sql || ' SET ' || p.changes, 'SELECT NULL FROM ' || from_sql),
-        pgttl._free_sql(p));
-    used := pgttl._columns_used('pg_catalog.pg_proc', scratch::regprocedure, relation);
-    PERFORM pgttl._refuse(true, '22023',
-        format('the policy reads the temporary table %I, which no driver can see', c.relname),
-        'Use an ordinary table.')
-    FROM pg_catalog.pg_depend AS d JOIN pg_catalog.pg_class AS c ON c.oid = d.refobjid
-    WHERE d.classid = 'pg_catalog.pg_proc'::regclass AND d.objid = scratch::regprocedure
-      AND d.refclassid = 'pg_catalog.pg_class'::regclass AND c.relpersistence = 't';
-    RAISE SQLSTATE 'TT000';
-EXCEPTION WHEN SQLSTATE 'TT000' THEN
-    RETURN used;
-END
-$$;
-
 -- Checks that "changes" is one SET list and nothing more: a FROM after it fits no longer text.
-CREATE OR REPLACE FUNCTION pgttl._check_changes(changes text, from_sql text)
+CREATE OR REPLACE FUNCTION pgttl._check_changes(path text, changes text, from_sql text)
 RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    PERFORM pgttl._parse(format(E'EXPLAIN UPDATE %s SET %s\n FROM (SELECT) AS _pgttl WHERE false',
-                                from_sql, changes));
-    EXECUTE format(E'EXPLAIN UPDATE %s SET %s\n WHERE false', from_sql, changes);
+    PERFORM pgttl._parse_as_written(path, format(
+        E'EXPLAIN UPDATE %s SET %s\n FROM (SELECT) AS _pgttl WHERE false', from_sql, changes));
+    PERFORM pgttl._execute_as_written(path, format(E'EXPLAIN UPDATE %s SET %s\n WHERE false', from_sql, changes));
 EXCEPTION WHEN OTHERS THEN
     PERFORM pgttl._refuse_expression('changes', SQLSTATE, SQLERRM,
         'Write what follows SET, like status = ''expired'', with no FROM, WHERE or semicolon.');
@@ -151,10 +118,11 @@ END
 $$;
 
 -- A column is assigned if assigning it once more is an error.
-CREATE OR REPLACE FUNCTION pgttl._assigns(changes text, from_sql text, column_name text)
+CREATE OR REPLACE FUNCTION pgttl._assigns(path text, changes text, from_sql text, column_name text)
 RETURNS boolean LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    EXECUTE format(E'EXPLAIN UPDATE %s SET %s\n, %I = DEFAULT WHERE false', from_sql, changes, column_name);
+    PERFORM pgttl._execute_as_written(path, format(
+        E'EXPLAIN UPDATE %s SET %s\n, %I = DEFAULT WHERE false', from_sql, changes, column_name));
     RETURN false;
 EXCEPTION
     WHEN syntax_error THEN
@@ -165,17 +133,19 @@ END
 $$;
 
 -- The qualified name of the function that takes an array of the table's rows.
-CREATE OR REPLACE FUNCTION pgttl._find_routine(routine text, relation regclass)
+CREATE OR REPLACE FUNCTION pgttl._find_routine(path text, routine text, relation regclass)
 RETURNS text LANGUAGE plpgsql STRICT AS $$
 DECLARE
     bare CONSTANT text := regexp_replace(routine, '\s*\([^()]*\)\s*$', '');
+    function_id oid;
     found_name text;
 BEGIN
+    function_id := pgttl._value_as_written(path, format(
+        'SELECT coalesce(pg_catalog.to_regprocedure(%L), pg_catalog.to_regprocedure(%L))::pg_catalog.oid',
+        format('%s(%s[])', bare, pgttl._name(relation)), bare || '(pg_catalog.anyarray)'));
     SELECT format('%s.%I', f.pronamespace::regnamespace, f.proname) INTO STRICT found_name
     FROM pg_catalog.pg_proc AS f
-    WHERE f.prokind = 'f' AND has_function_privilege(f.oid, 'EXECUTE')
-      AND f.oid = coalesce(to_regprocedure(format('%s(%s[])', bare, pgttl._name(relation))),
-                           to_regprocedure(bare || '(anyarray)'));
+    WHERE f.prokind = 'f' AND has_function_privilege(f.oid, 'EXECUTE') AND f.oid = function_id;
     RETURN found_name;
 EXCEPTION WHEN OTHERS THEN
     PERFORM pgttl._refuse(true, '42883',

@@ -97,7 +97,7 @@ RETURNS pgttl._policies LANGUAGE plpgsql AS $$
 DECLARE
     written CONSTANT text := CASE WHEN pgttl._has_column(relation, p.deadline)
                                   THEN quote_ident(p.deadline) ELSE p.deadline END;
-    found_type CONSTANT regtype := pgttl._expression_type('deadline', written, from_sql,
+    found_type CONSTANT regtype := pgttl._expression_type(p.search_path, 'deadline', written, from_sql,
         format('Give the exact name of a column of %s, or one expression over its row.', p.table_name));
     is_text CONSTANT boolean := (SELECT y.typcategory = 'S' FROM pg_catalog.pg_type AS y WHERE y.oid = found_type);
     is_number boolean;
@@ -124,7 +124,7 @@ BEGIN
          'Leave epoch_unit out, or make the deadline a number.')
     ) AS x (wrong, problem, fix);
     IF is_text THEN
-        p.deadline_sql := format('(pgttl._from_iso(CAST(%s AS text), %L))', p.deadline_sql,
+        p.deadline_sql := format('(pgttl._from_iso(CAST(%s AS pg_catalog.text), %L))', p.deadline_sql,
                                  coalesce(p.time_zone, 'UTC'));
     ELSIF p.deadline_type NOT IN ('timestamp', 'date') AND p.time_zone IS NOT NULL THEN
         RAISE NOTICE 'time_zone is ignored: a deadline of type % is an instant already', found_type;
@@ -134,22 +134,63 @@ BEGIN
 END
 $$;
 
--- Runs under the declarer's search_path.
-CREATE OR REPLACE FUNCTION pgttl._compile(p pgttl._policies, relation regclass)
+-- Binds one expression. Words that are declared again keep the meaning that they were bound to:
+-- "kept" is that bound text, or NULL.
+CREATE OR REPLACE FUNCTION pgttl._bind_again(
+    p pgttl._policies, relation regclass, label text, written text, kept text
+)
+RETURNS pgttl._reading LANGUAGE plpgsql AS $$
+DECLARE
+    today CONSTANT pgttl._reading := pgttl._bind(p, relation, label, written, p.search_path);
+    earlier CONSTANT pgttl._reading := pgttl._bind(p, relation, label, kept, 'pg_temp');
+BEGIN
+    IF earlier.rendered <> today.rendered THEN
+        RAISE WARNING '% of policy % would be read differently today, and keeps the meaning that it had',
+            label, quote_literal(p.name)
+            USING HINT = 'To change its meaning, change its words: qualify each column with its table.';
+    END IF;
+    RETURN CASE WHEN kept IS NULL THEN today ELSE earlier END;
+END
+$$;
+
+-- A virtual column can be in no index, trigger condition or statistics object.
+CREATE OR REPLACE FUNCTION pgttl._check_not_virtual(relation regclass, names text[])
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(true, '0A000', format('%I is a virtual generated column, which a policy cannot use', a.attname),
+        format('Use its expression, %s, or make the column STORED.', pg_get_expr(d.adbin, d.adrelid)))
+    FROM pg_attribute AS a JOIN pg_attrdef AS d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+    WHERE a.attrelid = relation AND a.attname = ANY (names) AND a.attgenerated = 'v'
+$$;
+
+-- "earlier" is the same policy as it is stored, if its names still mean what they did.
+CREATE OR REPLACE FUNCTION pgttl._compile(p pgttl._policies, relation regclass, earlier pgttl._policies)
 RETURNS pgttl._policies LANGUAGE plpgsql AS $$
 DECLARE
     from_sql CONSTANT text := format('%s AS %I', p.table_name, p.row_name);
+    deadline pgttl._reading;
+    scope pgttl._reading;
+    guard pgttl._reading;
+    changes pgttl._reading;
     rendered text[];
     key_columns text[];
 BEGIN
     p := pgttl._compile_deadline(p, relation, from_sql);
-    PERFORM pgttl._check_condition('only_when', p.only_when, from_sql);
-    PERFORM pgttl._check_condition('unless', p.unless, from_sql);
-    PERFORM pgttl._check_changes(p.changes, from_sql);
+    PERFORM pgttl._check_condition(p.search_path, 'only_when', p.only_when, from_sql);
+    PERFORM pgttl._check_condition(p.search_path, 'unless', p.unless, from_sql);
+    PERFORM pgttl._check_changes(p.search_path, p.changes, from_sql);
     PERFORM pgttl._check_columns('capture', relation, p.capture);
-    p.routine := pgttl._find_routine(p.routine, relation);
+    p.routine := pgttl._find_routine(p.search_path, p.routine, relation);
 
-    p.scope_sql := '(' || p.only_when || E'\n)';
+    deadline := pgttl._bind(p, relation, 'deadline', p.deadline_sql, p.search_path);
+    scope := pgttl._bind(p, relation, 'only_when', p.only_when, p.search_path);
+    guard := pgttl._bind_again(p, relation, 'unless', p.unless,
+                               CASE WHEN earlier.unless = p.unless THEN earlier.unless_sql END);
+    changes := pgttl._bind_again(p, relation, 'changes', p.changes,
+                                 CASE WHEN earlier.changes = p.changes THEN earlier.changes_sql END);
+    PERFORM pgttl._check_not_virtual(
+        relation, deadline.columns || scope.columns || guard.columns || changes.columns || p.capture);
+    p.deadline_sql := deadline.rendered;
+    p.scope_sql := scope.rendered;
     rendered := pgttl._render(p, relation, '');
     p.deadline_sql := rendered[1];
     p.scope_sql := rendered[2];
@@ -157,14 +198,13 @@ BEGIN
         cardinality(pgttl._render(jsonb_populate_record(p, '{"scope_sql": null}'), relation, '')) = 2,
         '22023', 'the deadline names no column, so every row would fall due at once',
         'Pass a column''s name without inner quotes.');
-    p.used_columns := ARRAY(
-        SELECT DISTINCT c FROM unnest(rendered[3:] || p.capture || pgttl._other_columns(p, relation, from_sql)) AS c
-        ORDER BY c);
+    p := pgttl._take_readings(p, rendered[3:], guard, changes,
+                              deadline.bindings || scope.bindings || pgttl._called_bindings(p, relation));
     PERFORM pgttl._refuse(cardinality(p.used_columns) > 100, '54000', 'the policy uses more than 100 columns',
                           'Use action => ''call'' with a function.');
     p.used_types := pgttl._column_types(relation, p.used_columns);
     p.assigned_columns := ARRAY(
-        SELECT c FROM unnest(p.used_columns) AS c WHERE pgttl._assigns(p.changes, from_sql, c));
+        SELECT c FROM unnest(p.used_columns) AS c WHERE pgttl._assigns(p.search_path, p.changes, from_sql, c));
     PERFORM pgttl._refuse(
         p.action = 'update' AND NOT p.assigned_columns && rendered[3:] AND NOT EXISTS (
             SELECT FROM pg_catalog.pg_attribute AS a

@@ -17,33 +17,42 @@ RETURNS SETOF pg_catalog.pg_class LANGUAGE sql STABLE SET search_path = pg_catal
                                                    replace(relation::text, '''', ''''''))) > 0)
 $$;
 
--- The condition on a table, under the alias _pgttl_row, that leaves out its due rows. It also sets
--- search_path to where the guards' names are found, so callers have a SET clause to restore it.
+-- The policies whose due rows a live view leaves out.
+CREATE OR REPLACE FUNCTION pgttl._hiding_policies(relation regclass)
+RETURNS SETOF pgttl._policies LANGUAGE sql AS $$
+    SELECT * FROM pgttl._seen_policies AS x
+    WHERE x.dropped_at IS NULL AND x.action IN ('delete', 'archive') AND pgttl._relation(x.home, x.id) = relation
+    ORDER BY x.id
+$$;
+
+-- The condition on a table, under the alias _pgttl_row, that leaves out its due rows.
 CREATE OR REPLACE FUNCTION pgttl._live_sql(relation regclass, now_sql text, skip_broken boolean)
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     condition text := format('pgttl._live(%L)', pgttl._name(relation));
-    path text := 'pg_temp';
     p pgttl._policies;
-    fault text;
+    not_due text;
 BEGIN
-    FOR p IN
-        SELECT * FROM pgttl._seen_policies AS x
-        WHERE x.dropped_at IS NULL AND x.action IN ('delete', 'archive')
-          AND pgttl._relation(x.home, x.id) = relation ORDER BY x.id
-    LOOP
-        fault := pgttl._column_fault(p, relation);
-        CONTINUE WHEN skip_broken AND fault IS NOT NULL;
-        PERFORM pgttl._broken(p, fault);
-        condition := format('%s AND CASE WHEN %s THEN %s ELSE true END', condition,
-            pgttl._lapsed_sql(p, now_sql),
-            CASE WHEN p.unless IS NULL THEN 'false' ELSE format(
-                '(SELECT NOT (%s) FROM (SELECT _pgttl_row.*) AS %I)', pgttl._free_sql(p), p.row_name) END);
-        IF p.unless IS NOT NULL THEN
-            path := regexp_replace(p.search_path, 'pg_temp$', '') || path;
-        END IF;
+    FOR p IN SELECT * FROM pgttl._hiding_policies(relation) LOOP
+        BEGIN
+            PERFORM pgttl._broken(p, coalesce(pgttl._column_fault(p, relation), pgttl._binding_fault(p)));
+            p := pgttl._bound(p);
+            not_due := format('CASE WHEN %s THEN %s ELSE true END', pgttl._lapsed_sql(p, now_sql),
+                CASE WHEN p.unless IS NULL THEN 'false' ELSE format(
+                    '(SELECT NOT (%s) FROM (SELECT _pgttl_row.*) AS %I)', pgttl._free_sql(p), p.row_name) END);
+            IF skip_broken THEN
+                -- A function that it calls may be gone.
+                PERFORM pgttl._query(format(
+                    'EXPLAIN SELECT FROM %s AS _pgttl_row, %s WHERE %s',
+                    relation, pgttl._under_sql(p.search_path), not_due));
+            END IF;
+            condition := condition || ' AND ' || not_due;
+        EXCEPTION WHEN OTHERS THEN
+            IF NOT skip_broken OR pgttl._is_conflict(SQLSTATE) THEN
+                RAISE;
+            END IF;
+        END;
     END LOOP;
-    PERFORM set_config('search_path', path, true);
     RETURN condition;
 END
 $$;

@@ -1,14 +1,5 @@
 -- create_policy from end to end.
 
--- The caller's search_path as schemas, with pg_temp last so that a driver's temporary tables hide
--- nothing. pg_catalog is left out, which puts it first.
-CREATE OR REPLACE FUNCTION pgttl._current_path()
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT pg_catalog.concat(pgttl._list(ARRAY(
-        SELECT s::text FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS s
-        WHERE NOT pg_catalog.starts_with(s, 'pg_')), '%I, ', ''), 'pg_temp')
-$$;
-
 CREATE OR REPLACE FUNCTION pgttl._give_notices(p pgttl._policies, t pgttl._target)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -56,6 +47,7 @@ BEGIN
     p.capture := coalesce(p.capture, '{}');
     p.paused_until := CASE WHEN paused THEN timestamptz 'infinity' END;
     p.search_path := path;
+    p.locale := pgttl._current_locale();
     PERFORM pgttl._check_arguments(p);
 
     PERFORM pgttl._allow_citus_ddl();
@@ -64,11 +56,13 @@ BEGIN
     END IF;
     PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), hashtext(p.name));
     p.home := pgttl._make_home(current_user);
-    PERFORM set_config('search_path', path, true);
     PERFORM pgttl._refuse(NOT pgttl._lock_table(relation, 'ACCESS SHARE'), '40001',
                           'the table was renamed or dropped meanwhile', 'Try again.');
     p.table_name := pgttl._name(relation);
-    p := pgttl._compile(p, relation);
+    old := pgttl._comparable(pgttl._stored(p.name));
+    anchored := pgttl._is_anchored(old, relation);
+    p := pgttl._compile(p, relation,
+                        CASE WHEN anchored AND pgttl._same_names(old, p) AND pgttl._binding_fault(old) IS NULL THEN old END);
     t := pgttl._describe(p, relation);
     IF p.action = 'drop_partition' THEN
         PERFORM pgttl._check_partitioning(p, t);
@@ -76,15 +70,19 @@ BEGIN
         PERFORM pgttl._check_statements(p, t);
     END IF;
 
-    old := pgttl._stored(p.name);
-    anchored := pgttl._is_anchored(old, relation);
     IF old.id IS NOT NULL THEN
         PERFORM pgttl._refuse(pgttl._relation(old.home, old.id) <> relation, '42710',
             format('policy %L is on another table, %s', p.name, pgttl._name(pgttl._relation(old.home, old.id))),
             'Pass another name, or drop that policy first.');
         SELECT jsonb_object_agg(n.key, jsonb_build_array(o.value, n.value)) INTO changed
         FROM jsonb_each(pgttl._definition(p)) AS n JOIN jsonb_each(pgttl._definition(old)) AS o USING (key)
-        WHERE n.value <> o.value;
+        WHERE n.value <> o.value
+          -- Words that are declared again are no change, though a broken policy has them spelled otherwise.
+          AND NOT (n.key = 'deadline' AND p.deadline = old.deadline AND p.deadline_type = old.deadline_type
+                   AND old.bindings IS NULL)
+          AND NOT (n.key = 'only_when' AND p.only_when IS NOT DISTINCT FROM old.only_when AND old.bindings IS NULL)
+          AND NOT (n.key = 'archive_to' AND p.action = old.action AND pgttl._name_parts(pgttl._archive(old)) IS NULL);
+        PERFORM pgttl._check_same_columns(old, p, relation);
         PERFORM pgttl._refuse(changed IS NOT NULL AND NOT replacing, '42710',
             format('policy %L exists, with another %s', p.name,
                    (SELECT string_agg(k, ', ') FROM jsonb_object_keys(changed) AS k)),
@@ -94,7 +92,8 @@ BEGIN
         WHEN old.id IS NULL THEN 'create'
         WHEN changed IS NOT NULL THEN 'replace'
         WHEN NOT anchored THEN 'repair'
-        WHEN pgttl._is_whole(old, t) AND pgttl._same_names(old, p) THEN 'unchanged'
+        WHEN pgttl._is_whole(old, t) AND pgttl._same_bindings(old, p)
+             AND (num_nonnulls(p.unless, p.changes) = 0 OR pgttl._same_names(old, p)) THEN 'unchanged'
         ELSE 'repair' END;
     IF changed IS NOT NULL OR NOT anchored THEN
         -- A rule that was accepted with no "after" stays accepted when something else changes.
@@ -121,9 +120,21 @@ BEGIN
 END
 $$;
 
--- Do the same words still mean the same? Text that is read at run time depends on these.
+-- Are the same words read in the same surroundings?
 CREATE OR REPLACE FUNCTION pgttl._same_names(old pgttl._policies, p pgttl._policies)
 RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT num_nonnulls(p.unless, p.changes) = 0
-        OR (old.search_path, old.row_name, old.used_columns) = (p.search_path, p.row_name, p.used_columns)
+    SELECT (old.search_path, old.row_name) = (p.search_path, p.row_name)
+$$;
+
+-- A broken policy is bound anew when it is declared again. If its guard has then lost sight of a
+-- column of the row, another table's column has taken the name, and held rows would go.
+CREATE OR REPLACE FUNCTION pgttl._check_same_columns(old pgttl._policies, p pgttl._policies, relation regclass)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(true, '42702',
+        format('%I in policy %L named a column of the row when it was declared, and now names another', c, p.name),
+        format('Qualify it, like %I.%I, and pass replace => true.', p.row_name, c))
+    FROM unnest(old.used_columns) AS c
+    WHERE c <> ALL (p.used_columns || old.capture) AND pgttl._has_column(relation, c)
+      AND (old.unless, old.changes, old.deadline, old.only_when)
+          IS NOT DISTINCT FROM (p.unless, p.changes, p.deadline, p.only_when)
 $$;

@@ -67,7 +67,7 @@ RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
     literal CONSTANT text := $re$'(?:[^']|'')*'$re$;
     x record;
-    allowed boolean;
+    judged record;
 BEGIN
     FOR x IN
         SELECT DISTINCT k.conname, a.attname, format_type(y.oid, -1) AS type_name, v.parts[1] AS named,
@@ -76,13 +76,15 @@ BEGIN
         JOIN pg_catalog.pg_attribute AS a ON a.attrelid = k.conrelid AND k.conkey = ARRAY[a.attnum]
         JOIN pg_catalog.pg_type AS y ON y.oid = pgttl._base_type(a.atttypid) AND y.typcategory IN ('S', 'E'),
         regexp_matches(p.scope_sql, format(
-            '\(((?:"[^"]*")+|\w+)(?:\)::text)? = (%1$s|ANY \(+ARRAY\[(?:%1$s|[^]''])*)', literal), 'g') AS m (parts),
+            '\(((?:"[^"]*")+|\w+)(?:\)::"text")? = (%1$s|ANY \(+ARRAY\[(?:%1$s|[^]''])*)', literal), 'g') AS m (parts),
         regexp_matches(m.parts[2], literal, 'g') AS v (parts)
-        WHERE k.conrelid = t.relation AND k.contype = 'c' AND m.parts[1] = quote_ident(a.attname)
+        WHERE k.conrelid = t.relation AND k.contype = 'c' AND m.parts[1] = pgttl._quoted(a.attname)
     LOOP
-        EXECUTE format('SELECT %s FROM (SELECT CAST(%s AS %s)) AS x (%I)', x.rule, x.named, x.type_name, x.attname)
-        INTO allowed;
-        IF NOT allowed THEN
+        SELECT * INTO judged FROM pgttl._query(format(
+            'SELECT %s AS allowed FROM (SELECT CAST(%s AS %s)) AS x (%I), %s',
+            x.rule, x.named, x.type_name, x.attname, pgttl._under_sql(p.search_path)))
+            AS x (allowed boolean);
+        IF NOT judged.allowed THEN
             RETURN NEXT pgttl._finding('warning', 'impossible_value',
                 format('only_when names %s, which the constraint %I forbids in %I', x.named, x.conname, x.attname),
                 'Correct the value, and declare the policy again with replace => true.');
@@ -98,8 +100,7 @@ RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
     peers record;
     column_name text;
-    left_out text;
-    any_old boolean;
+    seen record;
 BEGIN
     SELECT min(o.id) FILTER (WHERE pgttl._removes_rows(o.action)) AS first,
            string_agg(coalesce(o.scope_sql, 'true'), ' OR ') AS covered INTO peers
@@ -114,19 +115,20 @@ BEGIN
         JOIN pg_catalog.pg_type AS y ON y.oid = pgttl._base_type(a.atttypid)
         WHERE a.attrelid = t.relation AND a.attname = ANY (p.used_columns) AND y.typcategory IN ('S', 'E', 'N')
           AND a.attname <> ALL (coalesce(t.key_columns, '{}'))
-          AND (strpos(p.scope_sql, format('(%I = ', a.attname)) > 0
-               OR strpos(p.scope_sql, format('(%I)::text = ', a.attname)) > 0)
+          AND (strpos(p.scope_sql, format('(%s = ', pgttl._quoted(a.attname))) > 0
+               OR strpos(p.scope_sql, format('(%s)::"text" = ', pgttl._quoted(a.attname))) > 0)
     LOOP
-        EXECUTE format(
-            'SELECT string_agg(quote_nullable(left(v, 100)), '', '' ORDER BY v), bool_or(old)'
-            ' FROM (SELECT %I::text, bool_or(%s <= $1) FROM %s TABLESAMPLE SYSTEM ($2) WHERE (%s) IS NOT TRUE'
-            ' GROUP BY 1 LIMIT 20) AS x (v, old)',
-            column_name, pgttl._due_at_sql(p, p.deadline_sql), t.name, peers.covered)
-        INTO left_out, any_old
-        USING clock_timestamp(), least(100, 1e6 / greatest(pgttl._blocks(t.leaves), 1))::real;
-        IF left_out IS NOT NULL THEN
-            RETURN NEXT pgttl._finding(CASE WHEN any_old THEN 'warning' ELSE 'info' END, 'uncovered_values',
-                format('no policy ages out rows of %s whose %I is %s', t.name, column_name, left_out),
+        SELECT * INTO seen FROM pgttl._query(format(
+            'SELECT string_agg(quote_nullable(left(v, 100)), '', '' ORDER BY v) AS left_out, bool_or(old) AS old'
+            ' FROM (SELECT %I::text, bool_or(%s <= $1) FROM %s TABLESAMPLE SYSTEM (%s), %s'
+            ' WHERE (%s) IS NOT TRUE GROUP BY 1 LIMIT 20) AS x (v, old)',
+            column_name, pgttl._due_at_sql(p, p.deadline_sql), t.name,
+            least(100, 1e6 / greatest(pgttl._blocks(t.leaves), 1)), pgttl._under_sql(p.search_path), peers.covered
+        ), clock_timestamp())
+            AS x (left_out text, old boolean);
+        IF seen.left_out IS NOT NULL THEN
+            RETURN NEXT pgttl._finding(CASE WHEN seen.old THEN 'warning' ELSE 'info' END, 'uncovered_values',
+                format('no policy ages out rows of %s whose %I is %s', t.name, column_name, seen.left_out),
                 'Declare a policy for them, or one with no only_when and a longer period.');
         END IF;
     END LOOP;

@@ -1,0 +1,21 @@
+-- Nothing here rewrites a table: to a transaction that began earlier, it would look empty.
+
+ALTER TABLE pgttl._policies
+-- "unless" and "changes" as PostgreSQL renders them, with every name qualified and quoted.
+ADD unless_sql text,
+ADD changes_sql text,
+-- The other tables and the routines that the policy names. NULL: its expressions are not bound yet.
+ADD bindings jsonb,
+-- The declarer's settings that decide how text, money and dates are spelled.
+ADD locale jsonb,
+-- The checksum of the install that last made the policy's objects, and a hash of its triggers.
+ADD generated_by text,
+ADD trigger_hash text,
+-- When a wait was set tells whether the clock has been put back since.
+ADD paused_at timestamptz;
+
+ALTER TABLE pgttl._events ADD delayed_at timestamptz;
+
+-- The column archive_to stays, since a dump of the extension at 0.1.0 is loaded into these tables.
+-- It is read until the policy is bound, and is NULL from then on: a regclass fails the restore
+-- of every policy where a dump leaves out one archive.
