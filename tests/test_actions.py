@@ -318,3 +318,59 @@ def test_a_pass_stops_at_exactly_max_rows_per_pass(db):
     db.declare("t", "_expires_at", epoch_unit="ms")
     db.configure(max_rows_per_pass=10000)
     assert (db.run(), db.run()) == (10000, 500)
+
+
+@pytest.mark.parametrize(
+    ("source", "place", "lossless"),
+    [
+        ("numeric", "cents", False),
+        ("numeric(12, 5)", "price", False),
+        ("int", "cents", False),
+        ("timestamptz", "seconds", False),
+        ("numeric[]", "amounts", False),
+        ("cents", "numeric(12, 2)", True),
+        ("numeric(12, 2)", "price", True),
+    ],
+)
+def test_an_archives_domain_may_not_round(db, source, place, lossless):
+    db("""CREATE DOMAIN cents AS numeric(12, 2); CREATE DOMAIN price AS cents;
+          CREATE DOMAIN seconds AS timestamptz(0); CREATE DOMAIN amounts AS numeric(12, 2)[]""")
+    db.table(due=1, extra=f", v {source}")
+    db(f"CREATE TABLE kept (id int, expires_at timestamptz, v {place})")
+    if lossless:
+        db.declare(action="archive", archive_to="kept")
+    else:
+        with refused("has no place for these columns"):
+            db.declare(action="archive", archive_to="kept")
+    assert db.run() == lossless
+
+
+@pytest.mark.parametrize("value", ["DEFAULT", "length(to_jsonb(t)::text)"])
+def test_an_update_of_a_partition_gives_what_one_of_the_parent_would(db, value):
+    db(
+        "CREATE TABLE t (id int, expires_at timestamptz, n int DEFAULT 7);"
+        " CREATE TABLE heir (LIKE t, more int)"
+    )
+    db(f"ALTER TABLE heir INHERIT t; INSERT INTO heir VALUES (1, {PAST}, 0)")
+    with db.conn.transaction(force_rollback=True):
+        expected = db.one(f"UPDATE t SET n = {value} RETURNING n")
+    db.declare(action="update", changes=f"n = {value}, expires_at = NULL")
+    assert (db.run(), db.one("SELECT n FROM t")) == (1, expected)
+
+
+@pytest.mark.parametrize("kind", ["int", "text"])
+def test_a_null_in_the_key_pairs_no_record_with_another_rows_data(db, kind):
+    db(f"CREATE TABLE t (id {kind} UNIQUE, expires_at timestamptz, note int)")
+    if db.version >= 18:
+        db(f"INSERT INTO t VALUES (NULL, {PAST}, 0); ALTER TABLE t ADD NOT NULL id NOT VALID")
+    else:
+        db("ALTER TABLE t ALTER id SET NOT NULL; CREATE TABLE heir () INHERITS (t)")
+        db(f"ALTER TABLE heir ALTER id DROP NOT NULL; INSERT INTO heir VALUES (NULL, {PAST}, 0)")
+    db(
+        f"INSERT INTO {'t' if db.version >= 18 else 'heir'} SELECT n, {PAST}, n"
+        f" FROM generate_series(1, 2) n"
+    )
+    db.declare(capture=["note"])
+    assert db.run() == 3
+    query = "SELECT key ->> 'id', data -> 'note' FROM pgttl.audit ORDER BY 2"
+    assert db.rows(query) == [(None, 0), ("1", 1), ("2", 2)]

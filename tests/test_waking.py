@@ -217,3 +217,66 @@ def test_a_wake_up_touches_only_the_policy_concerned(db):
     supervisor.wait_for("settled")
     supervisor.asleep()
     assert db.one("SELECT last_value FROM looks") == before > 1
+
+
+GATED = {
+    "timestamptz": ({}, "'2100-01-01'"),
+    "date": ({"time_zone": "UTC"}, "'2100-01-01'"),
+    "timestamp": ({"time_zone": "UTC"}, "'-infinity'"),
+    "bigint": ({"epoch_unit": "ns"}, "4e18"),
+    "real": ({"epoch_unit": "s"}, "4e9"),
+}
+
+
+@pytest.mark.parametrize("kind", GATED)
+def test_no_state_of_the_gate_fails_a_write(db, kind):
+    arguments, written = GATED[kind]
+    db(f"CREATE TABLE t (expires_at {kind})")
+    db.declare(**arguments)
+    for armed in (None, 0, 2**31, -(2**31), 10**15, 2**63 - 1, -(2**63)):
+        db("SELECT pgttl._set_gate(1, %s)", armed)
+        db(f"INSERT INTO t VALUES (NULL), ({written}); UPDATE t SET expires_at = {written}")
+    assert db.count() == 14
+
+
+@pytest.mark.parametrize("ending", ["COMMIT", "ROLLBACK"])
+def test_a_replace_with_another_type_of_deadline_fails_no_write(db, ending):
+    db.table(later=1, extra=", day date DEFAULT '2100-01-01'")
+    db.declare()
+    db.supervise().asleep().freeze()
+    db("BEGIN")
+    db.declare("t", "day", time_zone="UTC", replace=True)
+    db(f"INSERT INTO t VALUES (2, {FUTURE}); {ending}")
+    db(f"INSERT INTO t VALUES (3, {FUTURE})")
+    assert db.ids()[-1] == 3
+
+
+@pytest.mark.parametrize("cause", ["disabled triggers", "a first child"])
+def test_rows_that_fall_due_with_no_write_are_named_and_wake_cures_it(db, cause):
+    db("CREATE TABLE t (id int, expires_at timestamptz)")
+    db.declare()
+    db.supervise().asleep()
+    if cause == "a first child":
+        db(f"CREATE TABLE heir () INHERITS (t); INSERT INTO heir VALUES (1, {PAST})")
+    else:
+        with db.conn.transaction():
+            db(f"ALTER TABLE t DISABLE TRIGGER USER; INSERT INTO t VALUES (1, {PAST})")
+            db(
+                "ALTER TABLE t ENABLE ALWAYS TRIGGER pgttl_1_insert,"
+                " ENABLE ALWAYS TRIGGER pgttl_1_update"
+            )
+    assert (db.status().state, "Call pgttl.wake" in db.status().last_error) == ("stalled", True)
+    db(db.findings()["overdue"].remedy)
+    wait_for(lambda: db.ids() == [])
+    assert db.status().state == "ok"
+
+
+def test_a_new_generating_expression_is_named_too(db):
+    db("""CREATE TABLE t (id int, expires_at timestamptz GENERATED ALWAYS
+        AS (to_timestamp(4e9)) STORED);
+          INSERT INTO t VALUES (1)""")
+    db.declare()
+    db.supervise().asleep()
+    if db.version >= 17:
+        db("ALTER TABLE t ALTER expires_at SET EXPRESSION AS (to_timestamp(1e9))")
+    assert db.status().state == ("stalled" if db.version >= 17 else "ok")
