@@ -9,10 +9,10 @@ import click
 
 from bench.backlog import TRANSITION
 from bench.lab import buffers_read
-from pgttl import _installer
 from pgttl._connection import Connection, connect, value
-from pgttl._server import Server
-from pgttl._sources import Sources
+from pgttl.cli._server import Server
+from pgttl.schema import _installer
+from pgttl.schema._sources import Sources
 
 _CLOSED = 40_000
 _BUDGETS = {"next deadline": 2, "pick": 5}

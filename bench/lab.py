@@ -13,10 +13,10 @@ from typing import Any
 
 import psutil
 
-from pgttl import _installer
 from pgttl._connection import Connection, connect, value
-from pgttl._server import Server
-from pgttl._sources import Sources
+from pgttl.cli._server import Server
+from pgttl.schema import _installer
+from pgttl.schema._sources import Sources
 
 # Durable commits, as in production. Autovacuum and checkpoints are kept out of the timings.
 SETTINGS = {

@@ -5,7 +5,7 @@ The rules live in SQL. This package installs them, says "now", and delivers even
 
 from pgttl._errors import Error
 from pgttl._events import Consumer, Event
-from pgttl._sources import Sources as _Sources
+from pgttl.schema._sources import Sources as _Sources
 
 __version__ = _Sources().release
 __all__ = ["Consumer", "Error", "Event", "__version__"]

@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 
 from pgttl._errors import Error, UnreachableError, UsageError, describe
-from pgttl._sources import Sources
+from pgttl.schema._sources import Sources
 
 Row = dict[str, Any]
 Connection = psycopg.Connection[Row]

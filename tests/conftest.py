@@ -12,12 +12,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 from pytest_postgresql.janitor import DatabaseJanitor
 
-from pgttl import _installer
 from pgttl._connection import connect
-from pgttl._server import Server, binaries
-from pgttl._sources import Sources
-from tests.releases import COMMITS, Release
-from tests.support import Db
+from pgttl.cli._server import Server, binaries
+from pgttl.schema import _installer
+from pgttl.schema._sources import Sources
+from tests.support.db import Db
+from tests.support.releases import COMMITS, Release
 
 FAST = {"fsync": "off", "autovacuum": "off", "wal_level": "logical", "timezone": "UTC"}
 _numbers = itertools.count()

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import click
 
 from pgttl._connection import connect, value
-from pgttl._server import Server
+from pgttl.cli._server import Server
 from tests.chaos.run import Chaos
 
 

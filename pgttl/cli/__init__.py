@@ -1,0 +1,5 @@
+"""The command `pgttl`."""
+
+from pgttl.cli._commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,161 @@
+"""`pgttl apply`: make the database's policies match a file, all of it or none."""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import psycopg
+
+from pgttl._connection import SAFE_PATH, Connection, Row, connect, connect_installed, value
+from pgttl._errors import Error, describe, printable
+from pgttl.cli._policy_file import Declaration
+from pgttl.cli._reports import progress_bars
+
+_DEFAULTS = {"action": "delete", "audit": "keys", "index": "auto"}
+_DECLARE = "SELECT pgttl._declare(%s::regclass, %s, %s, %s)"
+# A table's exact name works bare, as a column's does.
+_TABLE = """SELECT pgttl._name(pgttl._value_as_written(%s, format(
+    'SELECT coalesce(pg_catalog.to_regclass(%%L),'
+    ' %%L::pg_catalog.text::pg_catalog.regclass)::pg_catalog.oid',
+    quote_ident(%s), %s::text)))"""
+_STORED = "SELECT to_jsonb(p) FROM pgttl.policies AS p WHERE policy = %s"
+_MINE = "SELECT policy FROM pgttl.policies WHERE owner = current_user ORDER BY policy"
+_INDEXES = """SELECT pgttl._call(p, 'index') FROM pgttl._find(%s, 'own') AS p
+WHERE p.index OPERATOR(pg_catalog.=) 'auto'"""
+_PROGRESS = """SELECT phase, greatest(blocks_done, tuples_done) AS done,
+    greatest(blocks_total, tuples_total) AS total
+FROM pg_catalog.pg_stat_progress_create_index WHERE pid OPERATOR(pg_catalog.=) %s"""
+
+Say = Callable[[str], None]
+
+
+@contextmanager
+def _about(declaration: Declaration, key: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        place = f"{declaration.place}, key {key!r}" if key else declaration.place
+        raise Error(f"{place}: {describe(error).rstrip('.')}. Nothing was changed") from None
+
+
+def _resolve(conn: Connection, declaration: Declaration, path: str) -> Row:
+    """create_policy's arguments, with each value that a cast can refuse checked under its key."""
+    given = _DEFAULTS | {"replace": True} | declaration.arguments
+    for key in ("relation", "archive_to"):
+        if key in given:
+            with _about(declaration, key):
+                given[key] = value(conn, _TABLE, path, given[key], given[key])
+    if "after" in given:
+        with _about(declaration, "after"):
+            given["after"] = value(conn, "SELECT %s::interval::text", given["after"])
+    if "name" not in given:
+        query = "SELECT relname FROM pg_class WHERE oid = %s::regclass"
+        name = value(conn, query, given["relation"])
+        stored = value(conn, _STORED, name)
+        # Left unnamed, a scoped policy is refused before it can replace one for the whole table.
+        if stored is None or stored["only_when"] or "only_when" not in given:
+            given["name"] = name
+    return given
+
+
+def _declare(conn: Connection, declaration: Declaration, path: str, dry_run: bool) -> Row:
+    given = _resolve(conn, declaration, path)
+    before = value(conn, _STORED, given.get("name")) or {}
+    with _about(declaration):
+        result: Row = value(conn, _DECLARE, given.pop("relation"), json.dumps(given), path, dry_run)
+    name = result["policy"]
+    changes = result["changed"] = result["changed"] or {}
+    for key in changes.keys() & {"deadline", "only_when"}:
+        changes[key] = [before.get(key), given.get(key)]  # as written, not as compiled
+    if given.get("paused") and before and not before["paused"]:
+        changes["paused"] = [False, True]
+        if not dry_run:
+            with _about(declaration, "paused"):
+                conn.execute("SELECT pgttl.pause(%s)", [name])
+    for key, text in declaration.settings.items():
+        with _about(declaration, key):
+            wanted = value(conn, "SELECT pgttl._check_setting(%s, %s)", key, text)
+            if not dry_run:
+                conn.execute("SELECT pgttl.configure(%s, %s, %s::text)", [name, key, wanted])
+        if wanted != (None if before.get(key) is None else str(before[key])):
+            changes[key] = [before.get(key), wanted]
+    if changes and result["outcome"] == "unchanged":
+        result["outcome"] = "configure"
+    return result
+
+
+def _build_indexes(conn: Connection, dsn: str, policy: str, say: Say) -> None:
+    statements = value(conn, _INDEXES, policy) or []
+    for statement in statements:
+        say(statement)
+        with _showing_progress(dsn, conn.info.backend_pid, policy):
+            try:
+                conn.execute(statement)
+            except psycopg.Error as error:
+                raise Error(
+                    f"the policies are applied, but the index for {policy!r} was not built:"
+                    f" {describe(error).rstrip('.')}. Apply the file again to finish it"
+                ) from None
+    if statements:
+        conn.execute("SELECT pgttl.wake(%s)", [policy])
+
+
+@contextmanager
+def _showing_progress(dsn: str, pid: int, policy: str) -> Iterator[None]:
+    finished = threading.Event()
+
+    def watch() -> None:
+        with connect(dsn) as conn, progress_bars() as bars:
+            bar = bars.add_task(printable(policy), total=None)
+            while not finished.wait(0.2):
+                for row in conn.execute(_PROGRESS, [pid]):
+                    title = f"{printable(policy)}: {row['phase']}"
+                    bars.update(
+                        bar, description=title, completed=row["done"], total=row["total"] or None
+                    )
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def apply(
+    dsn: str, declarations: list[Declaration], *, dry_run: bool, prune: bool, say: Say
+) -> list[Row]:
+    """A row per policy: what was done to it, or with `dry_run` would be."""
+
+    def relay(notice: psycopg.errors.Diagnostic) -> None:
+        if "CREATE INDEX" not in (notice.message_primary or ""):  # those are built below
+            say(notice.message_primary or "")
+
+    with connect_installed(dsn) as conn:
+        conn.add_notice_handler(relay)
+        results: dict[str, Row] = {}
+        # Only the file's own names are looked up on the user's path, where others may create.
+        path = value(conn, "SELECT pgttl._current_path()")
+        with conn.transaction(force_rollback=dry_run):
+            conn.execute(SAFE_PATH)
+            conn.execute("SET LOCAL IntervalStyle = postgres")
+            for declaration in declarations:
+                result = _declare(conn, declaration, path, dry_run)
+                if results.setdefault(result["policy"], result) is not result:
+                    raise Error(
+                        f"{declaration.place}, key 'name': an earlier policy is also called"
+                        f" {result['policy']!r}. Give each its own name. Nothing was changed"
+                    )
+            declared = list(results)
+            for row in conn.execute(_MINE).fetchall():
+                if row["policy"] not in results:
+                    outcome = "drop" if prune else "not in the file"
+                    results[row["policy"]] = row | {"outcome": outcome, "changed": {}}
+                    if prune and not dry_run:
+                        conn.execute("SELECT pgttl.drop_policy(%s)", [row["policy"]])
+        if not dry_run:
+            for policy in declared:
+                _build_indexes(conn, dsn, policy, say)
+    return list(results.values())

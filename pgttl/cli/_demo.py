@@ -1,0 +1,107 @@
+"""`pgttl demo`: a decision policy and two retention policies, with rows expiring as you watch."""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+from pgttl._connection import INSTALLED, Connection, connect, value
+from pgttl._errors import Error
+from pgttl._waiting import Stop
+from pgttl.cli import _reports
+from pgttl.cli._server import Server
+from pgttl.schema import _installer
+from pgttl.schema._sources import Sources
+from pgttl.supervisor._supervisor import Options, Supervisor
+
+_TABLES = """
+CREATE TABLE decisions (id int PRIMARY KEY, status text, expires_at timestamptz);
+CREATE TABLE deliveries (id int PRIMARY KEY, status text, created_at timestamptz)"""
+_POLICIES = """\
+SELECT pgttl.create_policy('decisions', 'expires_at', only_when => $$status = 'open'$$,
+    action => 'update', changes => $$status = 'expired'$$);
+SELECT pgttl.create_policy('deliveries', 'created_at', after => '90 days');
+SELECT pgttl.create_policy('deliveries', 'created_at', after => '7 days',
+    name => 'failed_deliveries', only_when => $$status IN ('dead', 'suppressed')$$);"""
+_ROWS = """\
+INSERT INTO decisions SELECT n, 'open', now() + n * interval '0.7 s' FROM generate_series(1, 5) n;
+UPDATE decisions SET status = 'approved' WHERE id = 3;
+INSERT INTO deliveries VALUES
+    (1, 'dead',    now() - interval '168 hours' + interval '1.7 s'),
+    (2, 'success', now() - interval '2160 hours' + interval '3.1 s'),
+    (3, 'success', now() - interval '30 days'),
+    (4, 'dead',    now() - interval '2 days');"""
+_DEADLINES = """CREATE TABLE deadlines AS
+SELECT 'decisions' AS policy, id, expires_at AS due_at FROM decisions WHERE status = 'open'
+UNION ALL SELECT 'failed_deliveries', id, created_at + '168 hours' FROM deliveries WHERE id = 1
+UNION ALL SELECT 'deliveries', id, created_at + '2160 hours' FROM deliveries WHERE id = 2"""
+_AUDIT = """SELECT a.policy, a.key::text, a.action, a.reason,
+    to_char(a.settled_at, 'HH24:MI:SS.MS') AS settled_at,
+    date_part('epoch', a.settled_at - d.due_at) * 1000 AS lag
+FROM pgttl.audit AS a JOIN deadlines AS d ON d.policy = a.policy AND a.key -> 'id' = to_jsonb(d.id)
+ORDER BY a.batch OFFSET %s"""
+_LEFT = """SELECT 'decisions' AS "table", id, status FROM decisions
+UNION ALL SELECT 'deliveries', id, status FROM deliveries ORDER BY 1, 2"""
+
+
+@contextmanager
+def _scratch(dsn: str) -> Iterator[Connection]:
+    """pgttl and a schema for the demo's tables, both gone afterwards."""
+    with connect(dsn) as conn:
+        if value(conn, INSTALLED):
+            raise Error("the demo would drive this database's own policies. Leave out --dsn")
+        schema = f"pgttl_demo_{secrets.token_hex(4)}"
+        _installer.install(conn, Sources())
+        try:
+            conn.execute(f"CREATE SCHEMA {schema}; SET search_path = {schema}; {_TABLES}")
+            yield conn
+        finally:
+            _installer.uninstall(conn, force=True)
+            conn.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
+
+
+@contextmanager
+def _supervised(dsn: str) -> Iterator[None]:
+    stop = Stop()
+    thread = threading.Thread(target=Supervisor(dsn, Options(), stop, None).run)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _watch(conn: Connection, out: Console) -> None:
+    expected, seen = value(conn, "SELECT count(*) FROM deadlines"), 0
+    give_up_at = time.monotonic() + 60
+    while seen < expected:
+        if time.monotonic() > give_up_at:
+            raise Error(f"only {seen} of {expected} rows expired within a minute")
+        for row in conn.execute(_AUDIT, [seen]):
+            seen += 1
+            line = "{settled_at}  {policy:<17}  {key}  {action}  {reason}  lag {lag:.1f} ms"
+            out.print(Text(line.format(**row), "green"))
+        time.sleep(0.05)
+
+
+def demo(dsn: str | None) -> None:
+    out = _reports.console()
+    with ExitStack() as stack:
+        if dsn is None:
+            out.print("Starting a throwaway PostgreSQL...", style="dim")
+            dsn = stack.enter_context(Server()).new_database("demo")
+        conn = stack.enter_context(_scratch(dsn))
+        stack.enter_context(_supervised(dsn))
+        for title, script in (("Declare", _POLICIES), ("Write rows, from any client", _ROWS)):
+            out.print(f"\n{title}", style="bold")
+            out.print(Text(script, "cyan"))
+            conn.execute(script + (_DEADLINES if script is _ROWS else ""))
+        out.print("\nThey expire, and pgttl.audit records it", style="bold")
+        _watch(conn, out)
+        out.print("\nWhat is left", style="bold")
+        out.print(_reports.table(conn.execute(_LEFT).fetchall(), ["table", "id", "status"]))

@@ -1,0 +1,157 @@
+"""Distributed and reference tables, from the coordinator of a cluster with two workers."""
+
+import itertools
+from contextlib import ExitStack
+
+import pytest
+
+from pgttl._connection import connect, value
+from pgttl.cli._server import Server
+from tests.conftest import FAST, install
+from tests.support.db import FUTURE, PAST, Db, cli, refused, stays, wait_for
+
+pytestmark = [pytest.mark.slow]
+CITUS = {"shared_preload_libraries": "citus", "citus.enable_statistics_collection": "off"}
+CITUS |= {"citus.shard_count": 4, "citus.local_hostname": "127.0.0.1"}
+SPREAD = {
+    "distributed": "create_distributed_table('t', 'id')",
+    "reference": "create_reference_table('t')",
+}
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def nodes(server):
+    with connect(server.dsn()) as conn:
+        if not value(conn, "SELECT count(*) FROM pg_available_extensions WHERE name = 'citus'"):
+            pytest.skip("this PostgreSQL has no Citus")
+    with ExitStack() as running:
+        yield [running.enter_context(Server(FAST | CITUS, tcp=True)) for _ in range(3)]
+
+
+@pytest.fixture
+def db(nodes, stack):
+    name = f"citus_{next(_numbers)}"
+    sessions = [Db(node.new_database(name), node, stack) for node in nodes]
+    for session in sessions:
+        session.superuser()("CREATE EXTENSION citus")
+    admin = sessions[0].superuser()
+    admin("SELECT citus_set_coordinator_host('127.0.0.1', %s)", nodes[0].port)
+    for node in nodes[1:]:
+        admin("SELECT citus_add_node('127.0.0.1', %s)", node.port)
+    install(sessions[0].dsn)
+    return sessions[0]
+
+
+@pytest.mark.parametrize("spread", SPREAD)
+def test_delete_with_its_audit_and_a_failing_row(db, spread):
+    db.table(due=3000, later=5)
+    db("CREATE TABLE child (id int REFERENCES t); INSERT INTO child VALUES (77)")
+    db(f"SELECT {SPREAD[spread]}")
+    db(f"SELECT {SPREAD[spread]}".replace("'t'", "'child'"))
+    db.declare(capture=["expires_at"])
+    assert db.one("SELECT wake, due FROM pgttl.policies, pgttl.preview('t')") == ("poll", 3000)
+    assert db.run() == 2999
+    assert db.ids() == [77, 3001, 3002, 3003, 3004, 3005]
+    assert db.audited() == [n for n in range(1, 3001) if n != 77]
+    assert db.rows("SELECT key, sqlstate FROM pgttl.failures") == [({"id": 77}, "23503")]
+    db("DELETE FROM child; SELECT pgttl.wake()")
+    assert (db.settle(), db.status().state) == (1, "ok")
+    assert db.one("SELECT pgttl.next_deadline() = min(expires_at) FROM t")
+    assert db.one("""SELECT pgttl.expire_now('t', '{"id": 3001}', 'why')""") == "settled"
+    assert db.count("pgttl.explain('t')") == 3
+    assert set(db.findings()) <= {"no_driver", "unindexed_foreign_key"}
+    assert cli("uninstall", "--force", "--dsn", db.dsn).returncode == 0
+    assert db.column("SELECT indexname FROM pg_indexes WHERE tablename = 't'") == ["t_pkey"]
+
+
+@pytest.mark.parametrize("spread", SPREAD)
+def test_update_with_a_composite_key_under_the_supervisor(db, spread):
+    db("""CREATE TABLE t (id int, part text, status text DEFAULT 'open', closed_at timestamptz,
+          expires_at timestamptz, PRIMARY KEY (id, part))""")
+    db(f"SELECT {SPREAD[spread]}")
+    db(f"INSERT INTO t (id, part, expires_at) VALUES (1, 'a\"''', {PAST}), (1, 'b', {FUTURE})")
+    db("INSERT INTO t (id, part, expires_at) VALUES (2, 'b', now() + interval '2 s')")
+    db.declare(
+        only_when="status = 'open'", action="update", changes="status = 'x', closed_at = now()"
+    )
+    db.supervise().wait_for("settled", 2)
+    keys = db.column("SELECT key FROM pgttl.audit ORDER BY batch")
+    assert keys == [{"id": 1, "part": "a\"'"}, {"id": 2, "part": "b"}]
+    assert db.rows("SELECT id, part FROM t WHERE status = 'open'") == [(1, "b")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "arguments"),
+    [
+        ("bigint", "extract(epoch FROM {}) * 1000", {"epoch_unit": "ms", "after": "1 month"}),
+        ("timestamp", "{}", {"time_zone": "Europe/Berlin", "after": "1 month"}),
+        ("date", "{}", {"time_zone": "UTC", "after": "1 day"}),
+        ("text", "to_json({}) #>> '{{}}'", {}),
+    ],
+)
+@pytest.mark.parametrize("declared", ["before", "after"])
+def test_each_deadline_type_declared_before_or_after_distribution(
+    db, kind, old, arguments, declared
+):
+    db(f"CREATE TABLE t (id int PRIMARY KEY, expires_at {kind})")
+    for n, days in ((1, -60), (2, 60)):
+        db(f"INSERT INTO t VALUES ({n}, {old.format(f'(now() + {days} * interval $$1 day$$)')})")
+    if declared == "before":
+        db.declare(wake="poll", **arguments)
+    db(f"SELECT {SPREAD['distributed']}")
+    if declared == "after":
+        db.declare(**arguments)
+    assert (db.settle(), db.ids(), db.status().state) == (1, [2], "ok")
+    db("INSERT INTO t VALUES (3, NULL); SELECT pgttl.drop_policy('t')")
+
+
+def test_no_shard_loses_a_row_if_the_audit_fails(db):
+    db.table(due=50)
+    db(f"SELECT {SPREAD['distributed']}")
+    db.declare()
+    db("ALTER TABLE pgttl._batches ADD CONSTRAINT no CHECK (false)")
+    assert (db.run(), db.count(), db.status().state) == (0, 50, "failing")
+
+
+@pytest.mark.parametrize("spread", SPREAD)
+@pytest.mark.parametrize(("ending", "left"), [("COMMIT", [1]), ("ROLLBACK", [])])
+def test_a_renewal_in_flight_is_given_way_to(db, spread, ending, left):
+    db.table(due=20)
+    db(f"SELECT {SPREAD[spread]}")
+    db.declare()
+    renewer = db.session()
+    renewer(f"BEGIN; UPDATE t SET expires_at = {FUTURE} WHERE id = 1")
+    supervisor = db.supervise()
+    if spread == "distributed":
+        wait_for(lambda: db.ids() == [1])
+    assert 1 in stays(db.ids)
+    renewer(ending)
+    wait_for(lambda: db.ids() == left)
+    assert (db.count("pgttl.failures"), supervisor.log("reconnecting")) == (0, [])
+
+
+def test_a_row_that_is_still_due_is_rolled_back(db):
+    db.table(due=3)
+    db(f"SELECT {SPREAD['distributed']}")
+    db.declare(action="update", changes="expires_at = CASE id WHEN 2 THEN expires_at END")
+    assert (db.run(), db.one("SELECT key FROM pgttl.failures")) == (2, {"id": 2})
+
+
+def test_what_citus_cannot_do_is_refused_or_broken_with_the_fix(db):
+    db.table(due=1)
+    db("CREATE TABLE kept (LIKE t); CREATE TABLE keyless (LIKE t)")
+    db.declare(name="early", unless="id = 9", wake="poll")
+    db(f"SELECT {SPREAD['distributed']}, create_distributed_table('keyless', 'id')")
+    assert (db.run(), db.status("early").state) == (0, "broken")
+    assert "use only_when" in db.status("early").last_error
+    for arguments in (
+        {"wake": "notify"},
+        {"unless": "id = 9"},
+        {"index": "none"},
+        {"action": "archive", "archive_to": "kept"},
+        {"action": "update", "changes": "expires_at = NULL", "capture": ["id"]},
+        {"relation": "keyless"},
+    ):
+        with refused("is a Citus table"):
+            db.declare(**arguments)

@@ -1,0 +1,229 @@
+"""Life with migrations, dumps and restores."""
+
+import psycopg
+import pytest
+
+from tests.conftest import install
+from tests.support.db import FUTURE, PAST, refused, wait_for
+
+
+def test_a_policy_follows_its_table_through_a_swap(db):
+    db.table(due=2)
+    db.declare(unless="t.id = 2")
+    db("CREATE SCHEMA attic; ALTER TABLE t RENAME TO old; ALTER TABLE old SET SCHEMA attic")
+    db.table(due=2)
+    assert (db.run(), db.ids("attic.old"), db.ids()) == (1, [2], [1, 2])
+    assert db.one("SELECT relation::text FROM pgttl.policies") == "attic.old"
+
+
+def test_a_table_that_takes_the_name_while_a_batch_waits_is_untouched(db):
+    db.table(due=2)
+    db.declare()
+    other = db.session()
+    with db.conn.transaction():
+        db("ALTER TABLE t RENAME TO old")
+        db.table(due=2)
+        batch = db.in_background(other.settle)
+        db.wait_until_blocked(other)
+    with pytest.raises(psycopg.errors.SerializationFailure, match="renamed or dropped"):
+        batch.result()
+    assert (db.run(), db.ids("old"), db.ids()) == (2, [], [1, 2])
+
+
+def test_a_new_table_with_a_dropped_ones_name_is_untouched(db):
+    db.table()
+    db(f"CREATE TABLE u AS SELECT 1 AS id, {PAST} AS expires_at")
+    db.declare()
+    db.declare("u")
+    db("DROP TABLE t")
+    db.table(due=1)
+    assert (db.run(), db.ids("u"), db.ids()) == (1, [], [1])
+    assert "its table public.t was dropped" in db.status().last_error
+    with refused("is broken"):
+        db("""SELECT pgttl.expire_if_due('t', '{"id": 1}')""")
+    db.declare()
+    assert db.run() == 1
+
+
+@pytest.mark.parametrize("wake", ["notify", "poll"])
+def test_a_column_that_takes_the_deadlines_name_expires_nothing(db, wake):
+    db.table(later=1, extra=f", created_at timestamptz DEFAULT {PAST}")
+    db.declare(wake=wake)
+    db.supervise()
+    db("ALTER TABLE t RENAME expires_at TO was; ALTER TABLE t RENAME created_at TO expires_at")
+    db(f"INSERT INTO t VALUES (2, {FUTURE})")
+    assert (db.run(), db.ids(), db.status().state) == (0, [1, 2], "broken")
+    assert "declared on (expires_at), now called (was)" in db.status().last_error
+    db("ALTER TABLE t RENAME expires_at TO created_at; ALTER TABLE t RENAME was TO expires_at")
+    assert (db.status().state, db.run()) == ("ok", 0)
+
+
+@pytest.mark.parametrize("column", ["scoped", "guarded", "changed", "captured"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("RENAME {0} TO other", "renamed"),
+        ("ALTER {0} TYPE bigint", "changed from integer to bigint"),
+        ("DROP {0}, ADD {0} int DEFAULT 1", "was dropped"),
+    ],
+)
+def test_changing_a_column_in_use_breaks_the_policy(db, column, change, cause):
+    db.table(
+        due=1, extra=", scoped int DEFAULT 1, guarded int DEFAULT 1, changed int, captured int"
+    )
+    arguments = {
+        "only_when": "scoped = 1", "unless": "guarded = 0", "capture": ["captured"], "wake": "poll",
+        "action": "update", "changes": "expires_at = NULL, changed = 2",
+    }  # fmt: skip
+    db.declare(**arguments)
+    db("ALTER TABLE t " + change.format(column))
+    assert (db.run(), db.status().state) == (0, "broken")
+    assert cause in db.status().last_error
+    if cause == "renamed":
+        db(f"ALTER TABLE t ADD {column} int DEFAULT 1")
+    db.declare(**arguments)
+    assert db.run() == 1
+    assert db.count(r"pg_indexes WHERE indexname LIKE 'pgttl\_%'") == 1
+
+
+def test_other_columns_and_the_key_may_change(db):
+    db.table(due=1, extra=", note text")
+    db.declare()
+    db("ALTER TABLE t DROP note, ADD more int, ALTER id TYPE bigint; ALTER TABLE t RENAME id TO n")
+    assert (db.run(), db.one("SELECT key FROM pgttl.audit")) == (1, {"n": 1})
+
+
+def test_with_notify_postgresql_guards_the_deadline_column(db):
+    db.table()
+    db.declare()
+    for change in ("ALTER expires_at TYPE date", "DROP expires_at"):
+        with pytest.raises(psycopg.Error, match=r"trigger|depend"):
+            db(f"ALTER TABLE t {change}")
+    db("ALTER TABLE t DROP expires_at CASCADE; INSERT INTO t VALUES (1)")
+    assert db.status().state == "broken"
+    db("SELECT pgttl.drop_policy('t')")
+    assert db.count("pg_statistic_ext") == 0
+
+
+def test_an_enum_column_looks_the_same_under_any_search_path(db):
+    db("CREATE SCHEMA kinds; CREATE TYPE kinds.mood AS ENUM ('a'); SET search_path = public, kinds")
+    db.table(due=1, extra=", mood mood DEFAULT 'a'")
+    db.declare(only_when="mood = 'a'")
+    assert db.session().run() == 1
+
+
+def test_truncate_leaves_no_failure_to_hide_a_new_row(db):
+    db.table(due=1)
+    db("CREATE TABLE child (id int REFERENCES t); INSERT INTO child VALUES (1)")
+    db.declare()
+    supervisor = db.supervise()
+    supervisor.wait_for("settled")
+    db(f"TRUNCATE t, child; INSERT INTO t VALUES (1, {PAST})")
+    wait_for(lambda: db.status()[:3] == ("ok", 0, 1))
+
+
+def test_a_table_made_like_another_has_no_policy(db):
+    db("CREATE TABLE t (id int, expires_at text)")
+    db.declare()
+    db("CREATE TABLE copy (LIKE t INCLUDING ALL); INSERT INTO copy VALUES (1, '2000-01-01')")
+    assert (db.run(), db.status().state) == (0, "ok")
+    db("SELECT pgttl._uninstall(true)")
+    assert db.ids("copy") == [1]
+
+
+def test_a_new_owner_takes_the_policy_over_by_declaring_it(db):
+    first, second = db.role("first", "owner"), db.role("second", "owner")
+    first.table(due=1)
+    first.declare()
+    first.configure(batch_size=7)
+    first.run()
+    first(f"INSERT INTO t VALUES (2, {PAST})")
+    db.superuser()(f"ALTER TABLE t OWNER TO {second.user}")
+    assert (db.run(), db.status().state) == (0, "broken")
+    assert "no longer owns" in db.status().last_error
+    second.declare()
+    assert db.run() == 1
+    assert second.one("SELECT owner, batch_size FROM pgttl.policies") == (second.user, 7)
+    assert (first.audited(), second.audited()) == ([1], [2])
+    assert db.count(r"pg_indexes WHERE indexname LIKE 'pgttl\_%'") == 1
+
+
+def test_a_dropped_index_or_disabled_trigger_is_repaired_by_declaring_again(db):
+    db.table(due=1)
+    db.declare()
+    index = db.one(r"SELECT indexname FROM pg_indexes WHERE indexname LIKE 'pgttl\_%'")
+    db(f"DROP INDEX {index}; ALTER TABLE t DISABLE TRIGGER USER")
+    assert {"missing_index", "disabled_trigger"} <= set(db.findings())
+    db.declare()
+    assert (set(db.findings()), db.run()) == ({"no_driver"}, 1)
+
+
+def populate(db):
+    """Policies of several kinds with audit, failures, events and settings, on shifted attnums."""
+    db(
+        "CREATE TABLE t (junk int, id int PRIMARY KEY, expires_at timestamptz);"
+        " ALTER TABLE t DROP junk"
+    )
+    db("CREATE TABLE docs (id int PRIMARY KEY, doc jsonb); CREATE TABLE kept (LIKE docs)")
+    db("CREATE TABLE gone (expires_at timestamptz); CREATE TABLE child (id int REFERENCES t)")
+    db(
+        f"INSERT INTO t VALUES (1, {PAST}), (2, {PAST}), (3, {FUTURE});"
+        " INSERT INTO child VALUES (2)"
+    )
+    db.declare()
+    db.declare("docs", "doc ->> 'at'", action="archive", archive_to="kept")
+    db.declare("gone")
+    db.configure(batch_size=7)
+    db.configure(None, retry_after="1 hour")
+    db("SELECT pgttl.subscribe('s', emit_deletes => true), pgttl.create_live_view('t', 'live')")
+    db("DROP TABLE gone")
+    assert db.run() == 1
+
+
+def stored(db):
+    views = ("policies", "audit", "batches", "events", "subscriptions", "failures")
+    return [db.column(f"SELECT v::text FROM pgttl.{view} v ORDER BY 1") for view in views]
+
+
+def assert_works(db):
+    assert [db.status(name).state for name in ("docs", "gone")] == ["ok", "broken"]
+    db.supervise().asleep()
+    db(
+        f"""INSERT INTO t VALUES (4, {PAST});
+        INSERT INTO docs VALUES (5, '{{"at": "2000-01-01"}}')"""
+    )
+    wait_for(lambda: db.audited() == [1, 4, 5])
+    assert (db.ids("live"), db.ids("kept"), db.status().settled_total) == ([3], [5], 2)
+    assert db.count("pgttl.failures") == 1
+    db.declare(name="new", after="1 day")
+
+
+def restore(source, target, form, *options):
+    path = source.server.folder / f"{source.name}.dump"
+    source.tool("pg_dump", "-F", form, "-f", path, *options, source.dsn)
+    if form == "plain":
+        target.tool("psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", path, target.dsn)
+    else:
+        target.tool("pg_restore", "--exit-on-error", "-d", target.dsn, path)
+
+
+@pytest.mark.parametrize("form", ["plain", "custom"])
+def test_policies_run_and_wake_after_a_restore(db, bare, form):
+    populate(db)
+    monitor = db.role("monitor", "monitor")
+    restore(db, bare, form)
+    assert stored(bare) == stored(db)
+    assert bare.session(monitor.user).count("pgttl.status") == 3
+    assert_works(bare)
+
+
+def test_a_restore_without_owners_or_grants_falls_to_the_restorer(db, bare):
+    owner = db.role("owner", "owner")
+    owner.table(due=1)
+    owner.declare()
+    restore(db.superuser(), bare, "plain", "--no-owner", "--no-privileges")
+    writer = bare.role("writer")
+    bare(f"GRANT INSERT ON t TO {writer.user}")
+    writer(f"INSERT INTO t VALUES (2, {PAST})")
+    assert "updated" in install(bare.dsn)
+    assert (bare.run(), writer.count("pgttl.policies")) == (2, 0)

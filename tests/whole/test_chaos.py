@@ -1,0 +1,47 @@
+"""A short chaos run, and proof that its checker catches broken builds."""
+
+import shutil
+
+import pytest
+
+from pgttl.schema._sources import Sources
+from tests.chaos.run import FAULTS, Chaos
+from tests.support.db import ROOT, need
+
+pytestmark = pytest.mark.slow
+
+# What each build breaks, and the text of the source that it replaces to do so.
+BROKEN = {
+    "early": (
+        "CASE WHEN p.after = '0' THEN now_sql",
+        "CASE WHEN p.after = '0' THEN '$1 + ''200 ms'''",
+    ),
+    "cancelled or held, and lost": ("|| ') IS FALSE' END", "|| ') IS NOT NULL' END"),
+    "forgotten": ("PERFORM pg_notify('pgttl', 'write ' || TG_ARGV[0]);", "NULL;"),
+    "not one audit row": ("IF total.settled > 0 THEN\n", "IF total.settled > 1 THEN\n"),
+    "event lost or invented": ("NEW.keys, NEW.data) AS r;", "NEW.keys, NEW.data) AS r LIMIT 1;"),
+    "application error": (
+        "    PERFORM set_config('pgttl.notified'",
+        "    ASSERT random() < 0.5;\n    PERFORM set_config('pgttl.notified'",
+    ),
+}
+
+
+def test_the_promises_hold_under_every_kind_of_fault(db, stack):
+    need(db.has_extension("pg_cron"), "pg_cron")
+    broken, rows, faults = Chaos(stack, 1, cron=True).run(20)
+    assert broken == {}
+    assert (rows > 100, set(faults)) == (True, set(FAULTS))
+
+
+@pytest.mark.parametrize("promise", BROKEN)
+def test_the_checker_catches_a_broken_build(stack, tmp_path, promise):
+    root = shutil.copytree(ROOT / "sql", tmp_path / "sql")
+    sound, unsound = BROKEN[promise]
+    for path in root.rglob("*.sql"):
+        path.write_text(path.read_text().replace(sound, unsound))
+    assert Sources(root).checksum() != Sources().checksum()
+    chaos = Chaos(stack, 1, cron=False, sources=Sources(root))
+    chaos.wait_until_led()
+    broken, _, _ = chaos.run(0, seconds=4, patience=2)
+    assert promise in broken

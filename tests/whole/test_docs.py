@@ -1,0 +1,100 @@
+"""The manual against the catalog, the command line and the tests that it names."""
+
+import re
+
+import click
+import pytest
+
+import pgttl
+from pgttl.cli import main
+from pgttl.cli._policy_file import SETTINGS
+from pgttl.supervisor._metrics import Metrics
+from tests.support.db import ROOT
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+TEXT = {name: path.read_text() for name, path in PAGES.items()}
+PUBLIC_ROUTINES = "pg_proc WHERE pronamespace = 'pgttl'::regnamespace AND proname !~ '^_'"
+PUBLIC_RELATIONS = "pg_class WHERE relnamespace = 'pgttl'::regnamespace AND relname !~ '^_'"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", TEXT[page], re.M | re.S)
+
+
+def first_column(page, header):
+    """The names in the first column of the table that starts with this header."""
+    table = TEXT[page].split(f"\n| {header} |")[1].split("\n\n")[0]
+    cells = re.findall(r"^\| (.*?) \|", table, re.M)
+    return [name for cell in cells for name in re.findall(r"`([\w-]+)", cell)]
+
+
+def test_the_reference_has_every_public_routine_with_its_arguments(db):
+    signatures = db.column(f"""SELECT format('%s(%s)', proname,
+        array_to_string(proargnames[:pronargs], ', ')) FROM {PUBLIC_ROUTINES}""")
+    assert set(re.findall(r"^### `(.*)`$", TEXT["sql.md"], re.M)) == set(signatures)
+
+
+def test_the_reference_has_every_public_view_with_its_columns(db):
+    views = db.rows(f"""SELECT relname, (SELECT string_agg(attname, ', ' ORDER BY attnum)
+        FROM pg_attribute WHERE attrelid = pg_class.oid) FROM {PUBLIC_RELATIONS}""")
+    listed = re.findall(r"^\| `(\w+)` \| (.*) \|$", TEXT["sql.md"].split("## Views")[1], re.M)
+    assert set(listed[: len(first_column("sql.md", "View"))]) == set(views)
+
+
+def test_every_public_object_has_a_comment(db):
+    for objects, catalog in ((PUBLIC_ROUTINES, "pg_proc"), (PUBLIC_RELATIONS, "pg_class")):
+        assert db.count(objects) > 5
+        assert db.count(f"{objects} AND obj_description(oid, '{catalog}') IS NULL") == 0
+
+
+def test_the_settings_are_the_same_in_the_reference_the_database_and_the_policy_file(db):
+    known = db.column("SELECT setting FROM pgttl._setting_types()")
+    assert first_column("sql.md", "Setting") == known == list(SETTINGS)
+
+
+def test_every_command_and_option_is_in_the_manual():
+    assert set(first_column("cli.md", "Command")) == set(main.commands)
+    parameters = [p for command in main.commands.values() for p in command.params]
+    options = {name for p in parameters if isinstance(p, click.Option) for name in p.opts}
+    assert set(re.findall(r"`(--[\w-]+)", TEXT["cli.md"])) == options
+
+
+def test_every_metric_and_python_name_is_in_the_manual():
+    families = [family for family in Metrics().registry.collect() if "pgttl" in family.name]
+    served = {family.name + "_total" * (family.type == "counter") for family in families}
+    assert set(first_column("operations.md", "Metric")) == served
+    public = {name for name in vars(pgttl) if not name.startswith("_")} - {
+        "cli",
+        "schema",
+        "supervisor",
+    }
+    assert {name for name in public if f"`pgttl.{name}" not in TEXT["sql.md"]} == set()
+
+
+def test_the_tests_that_the_manual_names_exist():
+    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = set(re.findall(r"`(test_\w+)`", "".join(TEXT.values())))
+    assert named and named <= set(re.findall(r"^def (test_\w+)", source, re.M))
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", TEXT[page]):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_readme_takes_a_newcomer_to_an_expired_row(db, tmp_path):
+    first, more = blocks("README.md", "sql")
+    db.supervise()
+    (script := tmp_path / "first.sql").write_text(first)
+    printed = db.tool("psql", "-XAtqF", " | ", "-v", "ON_ERROR_STOP=1", "-f", script, db.dsn)
+    assert printed.splitlines()[-2:] == re.findall(r"; +-- (.*)", first)
+    db("""CREATE TABLE decisions (status text, expires_at timestamptz);
+          CREATE TABLE deliveries (id int PRIMARY KEY, created_at timestamptz);
+          CREATE TABLE old_deliveries (LIKE deliveries); CREATE TABLE holds (id int)""")
+    db(more)
+    assert db.column("SELECT state FROM pgttl.status") == ["ok"] * 3

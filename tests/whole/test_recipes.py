@@ -1,0 +1,135 @@
+"""Runs docs/recipes.md as it is printed, with the real psql, Django and node-postgres."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.db import FUTURE, PAST, ROOT, need
+
+PAGE = (ROOT / "docs/recipes.md").read_text()
+RECIPES = dict(re.findall(r"^## (.*?)\n.*?^```\w+\n(.*?)^```", PAGE, re.M | re.S))
+
+
+def ago(period):
+    return f"now() - interval '{period}'"
+
+
+# The rows to write, how many are then settled, and a query with what it must give.
+OUTCOMES = {
+    "Web sessions": (
+        f"sessions VALUES ('old', NULL, {PAST}), ('new', NULL, {FUTURE})", 1,
+        "SELECT token, key FROM live_sessions, pgttl.audit", [("new", None)],
+    ),
+    "A job queue": (
+        f"""jobs VALUES (1, 'done', 0, NULL, {ago("8 d")}), (2, 'done', 0, {PAST}, {PAST}),
+            (3, 'running', 0, {PAST}, NULL), (4, 'running', 0, {FUTURE}, NULL)""", 2,
+        "SELECT id, state, attempts FROM jobs ORDER BY 1",
+        [(2, "done", 0), (3, "ready", 1), (4, "running", 0)],
+    ),
+    "A stock reservation": (
+        f"""stock VALUES ('a', 0); INSERT INTO reservations
+            VALUES (1, 'a', 2, {PAST}), (2, 'a', 3, {PAST}), (7, 'a', 4, {FUTURE})""", 2,
+        """SELECT available, pgttl.expire_if_due('reservations', '{"id": 7}') FROM stock""",
+        [(5, "not_due")],
+    ),
+    "Erasing an IP address": (
+        f"logins VALUES (1, '::1', {ago('31 d')}), (2, '::2', {ago('29 d')})", 1,
+        "SELECT id, host(ip) FROM logins ORDER BY 1", [(1, None), (2, "::2")],
+    ),
+    "A legal hold": (
+        f"documents VALUES (1, {ago('8 y')}), (2, {ago('8 y')}); INSERT INTO holds VALUES (2)", 1,
+        "SELECT id FROM documents", [(2,)],
+    ),
+    "A period per tenant": (
+        f"""tenants VALUES (1, '10 d'), (2, '90 d'), (3, NULL);
+            INSERT INTO messages SELECT n, n, {ago("30 d")} FROM generate_series(1, 4) n""", 1,
+        "SELECT id FROM messages ORDER BY 1", [(2,), (3,), (4,)],
+    ),
+    "Soft delete, then purge": (
+        f"posts VALUES (1, {ago('1 y')}, NULL), (2, NULL, {ago('31 d')}), (3, {FUTURE}, NULL)", 2,
+        "SELECT id, deleted_at IS NULL FROM posts ORDER BY 1", [(1, False), (3, True)],
+    ),
+    "Retyping a deadline column": (
+        f"tokens VALUES (1, {PAST}), (2, {FUTURE})", 1,
+        "SELECT id, wake FROM tokens, pgttl.policies", [(2, "notify")],
+    ),
+}  # fmt: skip
+
+
+def test_every_recipe_has_a_test():
+    others = {"Django's sessions", "From Node.js", "Handling events in Python"}
+    assert RECIPES.keys() == OUTCOMES.keys() | others
+
+
+@pytest.mark.parametrize("title", OUTCOMES)
+def test_a_recipe_from_psql(db, tmp_path, title):
+    rows, settled, query, expected = OUTCOMES[title]
+    script = tmp_path / "recipe.sql"
+    script.write_text(f"{RECIPES[title]}\nINSERT INTO {rows};\nCALL pgttl.run();")
+    printed = db.tool("psql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-f", script, db.dsn)
+    assert (printed.split()[-1], db.rows(query)) == (str(settled), expected)
+
+
+DJANGO = """
+import sys, django
+from django.conf import settings
+from django.core.management import call_command
+name, port, target = sys.argv[1:]
+settings.configure(SECRET_KEY="test", USE_TZ=True,
+    INSTALLED_APPS=["django.contrib.sessions", "expiry"],
+    DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", "NAME": name, "USER": "app",
+                           "HOST": "127.0.0.1", "PORT": port}})
+django.setup()
+call_command("migrate", "expiry", target, verbosity=0)
+from django.contrib.sessions.backends.db import SessionStore
+for seconds in (1, 3600):
+    session = SessionStore()
+    session.set_expiry(seconds)
+    session.create()
+"""
+
+
+@pytest.mark.slow
+def test_djangos_sessions_with_its_orm_and_migrations(db, tmp_path):
+    migrations = tmp_path / "expiry/migrations"
+    migrations.mkdir(parents=True)
+    for package in (migrations, migrations.parent):
+        (package / "__init__.py").touch()
+    (migrations / "0001_policy.py").write_text(RECIPES["Django's sessions"])
+    command = [sys.executable, "-c", DJANGO, db.name, str(db.server.port)]
+    supervisor = db.supervise()
+    subprocess.run([*command, "0001"], cwd=tmp_path, check=True)
+    assert supervisor.wait_for("settled")["policy"] == "django_session"
+    assert db.column("SELECT expire_date > now() FROM django_session") == [True]
+    assert db.count(r"pg_indexes WHERE indexname LIKE 'pgttl\_%'") == 0
+    subprocess.run([*command, "zero"], cwd=tmp_path, check=True)
+    assert db.count("pgttl.policies") == 0
+
+
+@pytest.mark.slow
+def test_node_postgres(db):
+    modules = ROOT / "tests/node_modules"
+    need(
+        shutil.which("node") and (modules / "pg").exists(),
+        "node-postgres (npm install --prefix tests)",
+    )
+    db.table(due=2, later=2)
+    url = f"postgresql://app@127.0.0.1:{db.server.port}/{db.name}"
+    env = os.environ | {"NODE_PATH": str(modules), "DATABASE_URL": url}
+    printed = subprocess.check_output(["node", "-e", RECIPES["From Node.js"]], env=env, text=True)
+    assert (printed, db.ids()) == ("settled 2\n", [4])
+
+
+def test_the_python_consumer(db):
+    db.table(due=2)
+    db.declare()
+    source = RECIPES["Handling events in Python"]
+    db(re.search("in SQL: (.*)", source)[1])
+    db.run()
+    names, sent = {}, []
+    exec(source, names)
+    assert (names["consume"](db.dsn, sent.append), sorted(sent)) == (2, [1, 2])
