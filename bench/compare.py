@@ -10,7 +10,7 @@ import psutil
 
 from bench import backlog, lag, record, writers
 from bench.lab import SETTINGS, Lab, Result
-from pgttl.cli._server import Server
+from tests.support.server import Server
 
 _COMPARISONS = {
     function.__name__: function

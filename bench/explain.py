@@ -10,9 +10,9 @@ import click
 from bench.backlog import TRANSITION
 from bench.lab import buffers_read
 from pgttl._connection import Connection, connect, value
-from pgttl.cli._server import Server
 from pgttl.schema import _installer
 from pgttl.schema._sources import Sources
+from tests.support.server import Server
 
 _CLOSED = 40_000
 _BUDGETS = {"next deadline": 2, "pick": 5}

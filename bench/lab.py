@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from pgttl._connection import Connection, connect, value
-from pgttl.cli._server import Server
 from pgttl.schema import _installer
 from pgttl.schema._sources import Sources
+from tests.support.server import Server
 
 # Durable commits, as in production. Autovacuum and checkpoints are kept out of the timings.
 SETTINGS = {

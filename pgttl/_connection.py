@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -11,10 +12,12 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 
 from pgttl._errors import Error, UnreachableError, UsageError, describe
-from pgttl.schema._sources import Sources
 
 Row = dict[str, Any]
 Connection = psycopg.Connection[Row]
+Ask = Callable[[str], Any]  # runs a query, and returns its first value
+
+SAFE_PATH = "SET LOCAL search_path = pg_catalog, pg_temp"
 
 # Keepalives notice a dead peer on an idle connection without sending a statement.
 _DEFAULTS = {
@@ -24,9 +27,12 @@ _DEFAULTS = {
     "keepalives_interval": "10",
     "keepalives_count": "3",
 }
-# libpq gives no SQLSTATE for a failed connection. These will not pass by waiting.
+# A failed connection has no result, and so no SQLSTATE. libpq would put the code in its message
+# at a verbosity that only PQsetErrorVerbosity sets, which psycopg does not offer; and PQping calls
+# a wrong password and a full server alike "OK". A message that is not matched here, as in another
+# language, only means that the connection is tried again.
 _REJECTED = re.compile(
-    r"FATAL.*does not exist|authentication failed|pg_hba|no password|not permitted|no such"
+    r"FATAL.*does not exist|authentication failed|pg_hba|not permitted|no such"
     r"(?! file)|invalid .*(value|port)"
 )
 
@@ -87,6 +93,11 @@ def has_several_hosts(dsn: str) -> bool:
     return any("," in parts.get(key, os.environ.get(name, "")) for key, name in variables.items())
 
 
+def _is_rejection(error: psycopg.Error, reason: str) -> bool:
+    """Whether the failure is one that will not pass by waiting."""
+    return bool((error.pgconn and error.pgconn.needs_password) or _REJECTED.search(reason))
+
+
 def _open(parts: dict[str, str]) -> Connection:
     try:
         return psycopg.connect(
@@ -97,7 +108,7 @@ def _open(parts: dict[str, str]) -> Connection:
         )
     except psycopg.Error as error:
         reason = describe(error).split(" Multiple connection attempts")[0]
-        kind = Error if _REJECTED.search(reason) else UnreachableError
+        kind = Error if _is_rejection(error, reason) else UnreachableError
         if password := parts.get("password") or os.environ.get("PGPASSWORD"):
             reason = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", reason)
         reason = reason.removeprefix("connection failed: ")
@@ -106,59 +117,10 @@ def _open(parts: dict[str, str]) -> Connection:
 
 def value(conn: Connection, query: str, *params: object) -> Any:
     """The first column of the first row, or None."""
-    row = conn.execute(query, params or None).fetchone()
+    cursor = conn.execute(query, params or None)
+    row = cursor.fetchone() if cursor.description else None
     return next(iter(row.values())) if row else None
 
 
-INSTALLED = "SELECT pg_catalog.to_regclass('pgttl._installed') IS NOT NULL"
-SCHEMA = """SELECT pg_catalog.jsonb_build_object('release', release, 'checksum', checksum,
-    'migrations', ARRAY(SELECT name FROM pgttl._migrations)) FROM pgttl._installed"""
-HAS_PROTOCOLS = "SELECT pg_catalog.to_regproc('pgttl._protocols') IS NOT NULL"
-PROTOCOL = 1
-SAFE_PATH = "SET LOCAL search_path = pg_catalog, pg_temp"
-
-
-def refuse_newer(schema: Row, sources: Sources) -> None:
-    if schema["release"] not in sources.releases or set(schema["migrations"]) - set(
-        sources.migrations
-    ):
-        raise Error(
-            f"the database's pgttl schema (release {schema['release']}) is newer than this program"
-            f" ({sources.release}). Upgrade the pgttl package"
-        )
-
-
-def check_schema(schema: Row | None) -> None:
-    """The commands call private routines, so the database must be of this release."""
-    sources = Sources()
-    if schema is None:
-        raise Error("pgttl is not installed in this database. Run: pgttl install")
-    refuse_newer(schema, sources)
-    if schema["release"] != sources.release:
-        raise Error(
-            f"the database has pgttl {schema['release']}, and this program is {sources.release}."
-            " Run: pgttl install"
-        )
-
-
-def check_protocol(ask: Callable[[str], Any]) -> None:
-    """A supervisor or a consumer works with any release that still speaks its protocol."""
-    if not ask(HAS_PROTOCOLS):
-        check_schema(ask(SCHEMA) if ask(INSTALLED) else None)
-    elif PROTOCOL not in ask("SELECT pgttl._protocols()"):
-        raise Error(
-            f"the database's pgttl schema (release {ask('SELECT pgttl.version()')}) is newer than"
-            f" this program, and no longer speaks its protocol ({PROTOCOL}). Upgrade the pgttl"
-            f" package"
-        )
-
-
-def connect_installed(dsn: str) -> Connection:
-    conn = connect(dsn)
-    try:
-        check_schema(value(conn, SCHEMA) if value(conn, INSTALLED) else None)
-    except BaseException:
-        conn.close()
-        raise
-    conn.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
-    return conn
+def asking(conn: Connection) -> Ask:
+    return partial(value, conn)

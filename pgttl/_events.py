@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
-from functools import partial
 from typing import Any
 
 import psycopg
 
-from pgttl._connection import HAS_PROTOCOLS, Connection, check_protocol, connect, value
+from pgttl._connection import Connection, asking, connect, value
 from pgttl._errors import UnreachableError, describe
+from pgttl._handshake import check_protocol, is_pooled
 from pgttl._waiting import Backoff, Stop, listen, now
 
 _logger = logging.getLogger("pgttl.consumer")
@@ -35,8 +35,7 @@ def _connect(dsn: str) -> Connection:
     conn = connect(dsn)
     with ExitStack() as on_error:
         on_error.callback(conn.close)
-        if value(conn, HAS_PROTOCOLS):
-            check_protocol(partial(value, conn))
+        check_protocol(asking(conn))
         on_error.pop_all()
     return conn
 
@@ -103,8 +102,7 @@ class Consumer:
         self._stop.set()
 
     def _serve(self, conn: Connection) -> None:
-        # A pooler has a backend's pid of its own making, and may pass on no notification.
-        pooled = value(conn, "SELECT pg_catalog.pg_backend_pid()") != conn.info.backend_pid
+        pooled = is_pooled(self._dsn, conn, asking(conn), self._stop)
         if not pooled:
             conn.execute("LISTEN pgttl_events")
         while not self._stop.is_set:

@@ -1,5 +1,5 @@
 """The command `pgttl`."""
 
-from pgttl.cli._commands import main
+from pgttl.cli._main import main
 
 __all__ = ["main"]

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 
 import psycopg
 
-from pgttl._connection import SAFE_PATH, Connection, Row, connect, connect_installed, value
+from pgttl._connection import SAFE_PATH, Connection, Row, connect, value
 from pgttl._errors import Error, describe, printable
 from pgttl.cli._policy_file import Declaration
 from pgttl.cli._reports import progress_bars
+from pgttl.schema._releases import connect_installed
 
 _DEFAULTS = {"action": "delete", "audit": "keys", "index": "auto"}
 _DECLARE = "SELECT pgttl._declare(%s::regclass, %s, %s, %s)"

@@ -9,12 +9,13 @@ from contextlib import ExitStack, contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from pgttl._connection import INSTALLED, Connection, connect, value
+from pgttl._connection import Connection, connect, value
 from pgttl._errors import Error
 from pgttl._waiting import Stop
 from pgttl.cli import _reports
-from pgttl.cli._server import Server
+from pgttl.cli._server import ThrowawayServer, binaries
 from pgttl.schema import _installer
+from pgttl.schema._releases import INSTALLED
 from pgttl.schema._sources import Sources
 from pgttl.supervisor._supervisor import Options, Supervisor
 
@@ -94,7 +95,7 @@ def demo(dsn: str | None) -> None:
     with ExitStack() as stack:
         if dsn is None:
             out.print("Starting a throwaway PostgreSQL...", style="dim")
-            dsn = stack.enter_context(Server()).new_database("demo")
+            dsn = stack.enter_context(ThrowawayServer(binaries())).new_database("demo")
         conn = stack.enter_context(_scratch(dsn))
         stack.enter_context(_supervised(dsn))
         for title, script in (("Declare", _POLICIES), ("Write rows, from any client", _ROWS)):

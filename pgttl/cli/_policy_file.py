@@ -1,7 +1,7 @@
 """Reading policies.toml. It checks the file's shape; what the values mean is checked in SQL."""
 
-import codecs
 import difflib
+import json
 import re
 import sys
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pgttl._errors import UsageError
+from pgttl._names import ARGUMENTS, SETTINGS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -16,16 +17,7 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 1024 * 1024
-SETTINGS = (
-    "batch_size", "max_rows_per_pass", "min_interval", "notify_window", "poll_every",
-    "retry_after", "max_rows_per_second", "max_replica_lag", "run_window", "audit_keep",
-)  # fmt: skip
-_TEXT = (
-    "relation", "deadline", "after", "name", "only_when", "unless", "action", "changes",
-    "archive_to", "routine", "time_zone", "epoch_unit", "audit", "wake", "index",
-)  # fmt: skip
-_SWITCHES = ("paused", "replace")
-_KEYS = (*_TEXT, "capture", *_SWITCHES, *SETTINGS)
+_KEYS = (*ARGUMENTS, *SETTINGS)
 _PERIODS_WITH_A_UNIT = ("after", "audit_keep")
 
 
@@ -65,9 +57,8 @@ def parse(raw: bytes) -> list[Declaration]:
 def _decode(raw: bytes) -> str:
     if len(raw) > MAX_BYTES:
         raise UsageError("the file is larger than 1 MiB. Split it, and apply the parts in turn")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is not UTF-8. Save the file as UTF-8") from None
@@ -94,7 +85,7 @@ def _problem(key: str, item: object) -> str | None:
         close = difflib.get_close_matches("relation" if key == "table" else key.lower(), _KEYS, 1)
         advice = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(_KEYS)}"
         return f"unknown key {key[:100]!r}. {advice}"
-    if key in _SWITCHES:
+    if ARGUMENTS.get(key) is bool:
         return None if isinstance(item, bool) else f"{key!r} must be true or false, without quotes"
     texts = item if key == "capture" and isinstance(item, list) else [item]
     if any(isinstance(text, str) and "\0" in text for text in texts):

@@ -7,8 +7,9 @@ from pathlib import Path
 from psycopg import IsolationLevel
 from psycopg.errors import Diagnostic
 
-from pgttl._connection import INSTALLED, SCHEMA, Connection, refuse_newer, value
+from pgttl._connection import SAFE_PATH, Connection, value
 from pgttl._errors import Error, printable
+from pgttl.schema._releases import INSTALLED, SCHEMA, refuse_newer
 from pgttl.schema._sources import Sources
 
 _LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(1886680068, 0)"
@@ -54,7 +55,7 @@ def install(conn: Connection, sources: Sources) -> str:
 
 
 def _install_schema(conn: Connection, sources: Sources) -> str:
-    conn.execute("SET LOCAL search_path = pg_catalog, pg_temp")
+    conn.execute(SAFE_PATH)
     conn.execute("SET LOCAL client_min_messages = warning")
     conn.execute(_LOCK)
     (state,) = conn.execute(_STATE).fetchall()

@@ -5,8 +5,9 @@ from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from pgttl._connection import Row
 from pgttl._waiting import now
+from pgttl.supervisor._agenda import Entry
+from pgttl.supervisor._protocol import Step
 
 _LABELS = ("database", "policy")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
@@ -51,16 +52,17 @@ class Metrics:
             for gauge in (self._pending, self._overdue, self._failing, self._trouble):
                 gauge.remove(database, policy)
 
-    def observe(self, database: str, policy: str, step: Row) -> None:
+    def observe(self, database: str, entry: Entry, step: Step) -> None:
+        policy = entry.name
         if step.get("dropped"):
             self._forget(database, policy)
             return
         self._expired.labels(database, policy).inc(step.get("settled", 0))
         duration, lag = self._duration.labels(database, policy), self._lag.labels(database, policy)
-        if step.get("finished"):
-            duration.observe(step["finished"]["seconds"])
-        if step.get("lag") is not None:
-            lag.observe(step["lag"])
+        if finished := step.get("finished"):
+            duration.observe(finished["seconds"])
+        if (seconds := step.get("lag")) is not None:
+            lag.observe(seconds)
         if status := step.get("status"):
             self._shown[database].add(policy)
             due_at = math.inf if status["due_in"] is None else now() + status["due_in"]

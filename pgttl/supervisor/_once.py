@@ -1,51 +1,27 @@
 """`pgttl run --once`: one pass over every policy, and a report."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import psycopg
 
 from pgttl._connection import Row, label
-from pgttl._errors import Error, describe, printable
+from pgttl._errors import Error, describe
 from pgttl._waiting import Stop, now
-from pgttl.supervisor._agenda import Entry
+from pgttl.supervisor._agenda import Agenda, Entry
 from pgttl.supervisor._link import Link
-from pgttl.supervisor._service import run_threads, stop_on_signals
-
-_STATUS = "SELECT pgttl._v1_status(%s, %s)"
-_REPORTED = ("state", "failing_rows", "next_deadline", "order")
+from pgttl.supervisor._protocol import Session, Step
+from pgttl.supervisor._threads import run_threads
 
 Advance = Callable[[int], None]
+# Starts to show a policy's progress, given its name, the rows so far, and a way to count the rest.
 Track = Callable[[str, int, Callable[[], int | None]], Advance]
 
 
-@contextmanager
-def _progress() -> Iterator[Track]:
-    """A bar per policy with a backlog, on a terminal only."""
-    if not sys.stderr.isatty():
-        yield lambda _name, _settled, _left: lambda _rows: None
-        return
-    from pgttl.cli._reports import progress_bars
-
-    with progress_bars() as bars:
-
-        def track(name: str, settled: int, left: Callable[[], int | None]) -> Advance:
-            bar = bars.add_task(printable(name), completed=settled, total=settled + (left() or 0))
-            return partial(bars.advance, bar)
-
-        yield track
-
-
-def _due_estimate(link: Link, policy_id: int) -> int | None:
-    estimate: int | None = link.ask(_STATUS, policy_id, True)["due_estimate"]
-    return estimate
-
-
 class _Pass:
-    def __init__(self, dsn: str, origin: bool, stop: Stop, track: Track) -> None:
+    def __init__(self, dsn: str, origin: bool, stop: Stop, track: Track | None) -> None:
         self._dsn, self._origin, self._stop, self._track = dsn, origin, stop, track
+        self._bars: dict[int, Advance] = {}
         self.database = label(dsn)
         self.link: Link | None = None
         self.policies: dict[int, Row] = {}
@@ -53,18 +29,24 @@ class _Pass:
 
     def run(self) -> None:
         try:
-            self.link = link = Link(self._dsn)
-            link.adopt_time_limit()
-            link.check_schema()
+            session = Session(self._dsn)
+            self.link = session.link
+            session.adopt_time_limit()
+            session.check_release()
             if self._origin:
-                link.tag_origin(pooled=link.is_pooled(self._stop))
-            self._drain(link)
-            while not self._stop.is_set and link.ask("SELECT pgttl._v1_trim()"):
+                session.tag_origin(pooled=session.is_pooled(self._stop))
+            self._settle(session)
+            while not self._stop.is_set and session.trim():
                 pass
             for policy_id, report in self.policies.items():
-                seen = link.ask(_STATUS, policy_id, False)
-                report |= {key: seen[key] for key in _REPORTED}
-                report["error"] = report["error"] or seen["error"]
+                status = session.status(policy_id, estimate=False)
+                report |= {
+                    "error": report["error"] or status["error"],
+                    "state": status["state"],
+                    "failing_rows": status["failing_rows"],
+                    "next_deadline": status["next_deadline"],
+                    "order": status["order"],
+                }
             self.error = None
         except (Error, psycopg.Error) as error:
             self.error = describe(error)
@@ -73,40 +55,38 @@ class _Pass:
                 self.link.close()
                 self.link = None
 
-    def _drain(self, link: Link) -> None:
-        entries = [
-            Entry(row["id"], row["name"], timer=now())
-            for row in link.ask("SELECT pgttl._v1_roster()")
-            if not row["dropped"]
-        ]
-        bars: dict[int, Advance] = {}
-        for entry in entries:
+    def _settle(self, session: Session) -> None:
+        agenda = Agenda(session, self.database, partial(self._record, session))
+        for entry in agenda.plan_one_pass():
             self.policies[entry.id] = {
                 "policy": entry.name, "database": self.database, "settled": 0, "error": None,
             }  # fmt: skip
-        while entries and not self._stop.is_set:
-            entry = min(entries, key=lambda e: e.timer)
-            if entry.timer > now():
-                self._stop.wait(entry.timer - now())
-                continue
-            step = entry.step(link, self.database, "timer" if entry.memo else "run", False, False)
-            report = self.policies[entry.id]
-            report["settled"] += step.get("settled", 0)
-            report["error"] = step.get("error")
-            if entry.id in bars:
-                bars[entry.id](step.get("settled", 0))
-            if step.get("finished") or step.get("dropped"):
-                entries.remove(entry)
-            elif entry.id not in bars:
-                left = partial(_due_estimate, link, entry.id)
-                bars[entry.id] = self._track(entry.name, report["settled"], left)
+
+        def wait() -> bool:
+            if agenda.is_empty():
+                return False
+            self._stop.wait(agenda.due_at() - now())
+            return not self._stop.is_set
+
+        agenda.run(wait)
+
+    def _record(self, session: Session, entry: Entry, step: Step) -> None:
+        report = self.policies[entry.id]
+        report["settled"] += step.get("settled", 0)
+        report["error"] = step.get("error")
+        if entry.id in self._bars:
+            self._bars[entry.id](step.get("settled", 0))
+        elif self._track and not (step.get("finished") or step.get("dropped")):
+            self._bars[entry.id] = self._track(
+                entry.name,
+                report["settled"],
+                lambda: session.status(entry.id, estimate=True)["due_estimate"],
+            )
 
 
-def run_once(dsns: list[str], *, origin: bool) -> Row:
-    stop = stop_on_signals()
-    with _progress() as track:
-        passes = [_Pass(dsn, origin, stop, track) for dsn in dsns]
-        run_threads([p.run for p in passes], lambda: [p.link for p in passes], stop)
+def run_once(dsns: list[str], stop: Stop, *, origin: bool, track: Track | None) -> Row:
+    passes = [_Pass(dsn, origin, stop, track) for dsn in dsns]
+    run_threads([p.run for p in passes], lambda: [p.link for p in passes], stop)
     policies = [report for p in passes for report in p.policies.values()]
     waiting = [report for report in policies if report.get("next_deadline")]
     first = min(waiting, key=lambda report: report["order"], default={})

@@ -1,33 +1,24 @@
-"""Driving one database: connect, follow until the lead is free, then sleep between deadlines."""
+"""Driving one database: connect, take the role that is free, and reconnect when it is lost."""
 
 import hashlib
-import json
-import math
-import re
-import time
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import psycopg
 
-from pgttl._connection import Row, has_several_hosts, label
+from pgttl._connection import has_several_hosts, label
 from pgttl._errors import Error, UnreachableError, describe
 from pgttl._logs import log, warn
-from pgttl._waiting import Backoff, Stop, listen, now
-from pgttl.supervisor._agenda import POLL_SECONDS, Agenda
+from pgttl._waiting import Backoff, Stop, now
+from pgttl.supervisor._agenda import Agenda
+from pgttl.supervisor._leader import Leader
 from pgttl.supervisor._link import Link
+from pgttl.supervisor._poller import poll
+from pgttl.supervisor._protocol import EVERY_POLICY, Session, Standing, hint_in
 
 if TYPE_CHECKING:
     from pgttl.supervisor._metrics import Metrics
-
-_HINT = re.compile(r"(write|change) ([0-9]{1,18})")
-_SESSION = """SELECT set_config('idle_session_timeout', '0', false),
-    set_config('tcp_keepalives_idle', '30', false),
-    set_config('tcp_keepalives_interval', '10', false),
-    set_config('tcp_keepalives_count', '3', false),
-    CASE WHEN version() ILIKE '%linux%'
-        THEN set_config('client_connection_check_interval', '1s', false) END"""
 
 
 @dataclass(frozen=True)
@@ -40,11 +31,6 @@ class Options:
 def rank(node: str, database: str) -> int:
     """This supervisor's weight for a database, in rendezvous hashing."""
     return int.from_bytes(hashlib.sha256(f"{node}\0{database}".encode()).digest()[:4], "big") >> 1
-
-
-def _check(link: Link) -> None:
-    link.check_schema()
-    link.ask("SELECT pgttl._v1_check()")
 
 
 class Supervisor:
@@ -66,8 +52,9 @@ class Supervisor:
         while not self._stop.is_set:
             began = now()
             try:
-                self.link = Link(self.dsn)
-                self._serve(self.link)
+                session = Session(self.dsn)
+                self.link = session.link
+                self._serve(session)
             except (Error, psycopg.Error) as error:
                 fatal = isinstance(error, Error | psycopg.errors.InsufficientPrivilege)
                 if fatal and not self._has_worked and not isinstance(error, UnreachableError):
@@ -94,120 +81,78 @@ class Supervisor:
         if self._metrics:
             self._metrics.set_role(self.database, role)
 
-    def _serve(self, link: Link) -> None:
-        link.adopt_time_limit()
-        while link.ask("SELECT pg_is_in_recovery()") and not self._stop.is_set:
+    def _serve(self, session: Session) -> None:
+        session.adopt_time_limit()
+        while session.is_in_recovery() and not self._stop.is_set:
             if has_several_hosts(self.dsn):
                 raise UnreachableError("none of the hosts is a primary")
             self._become("standby", "the server is in recovery; waiting for its promotion")
             self._stop.wait(1)
-        _check(link)
-        if link.is_pooled(self._stop):
+        session.check()
+        if session.is_pooled(self._stop):
             if self._options.origin:
-                link.tag_origin(pooled=True)
+                session.tag_origin(pooled=True)
             self._become("polling", "a pooler in transaction mode passes on no notifications")
-            self._poll(link, math.inf)
+            poll(session, self._agenda(session, leading=False), self._stop)
             return
-        link.ask(_SESSION)
-        link.ask("LISTEN pgttl")  # before any read, so that no write falls between the two
+        session.start_listening()  # before any read, so that no write falls between the two
         if self._rank is not None:
-            link.ask("SELECT pgttl._v1_enlist(%s)", self._rank)
-        while self._follow(link):
-            self._lead(link)
+            session.enlist(self._rank)
+        while self._follow(session):
+            self._lead(session)
 
-    def _agenda(self, link: Link, *, leading: bool) -> Agenda:
+    def _agenda(self, session: Session, *, leading: bool) -> Agenda:
         observer = partial(self._metrics.observe, self.database) if self._metrics else None
-        return Agenda(link, self.database, leading=leading, observer=observer)
+        return Agenda(session, self.database, observer, leading=leading, estimate=bool(observer))
 
-    def _follow(self, link: Link) -> bool:
+    def _follow(self, session: Session) -> bool:
         """Returns True on taking the lead, and False when stopped."""
-        memo: Row = {}
+        standing: Standing = {}
         heard: set[int] = set()
-        beside: Agenda | None = None
+        beside = self._agenda(session, leading=False)
         while not self._stop.is_set:
-            query = "SELECT pgttl._v1_follow(%s, %s::bigint[], %s)"
-            memo = link.ask(query, json.dumps(memo), list(heard), self._rank)
-            if memo.get("lead"):
+            standing = session.follow(standing, heard, self._rank)
+            if standing.get("lead"):
                 return True
-            if not memo.get("keep_heard"):
+            if not standing.get("keep_heard"):
                 heard.clear()
-            if "deposed" in memo:
-                warn("deposed a silent leader", database=self.database, pid=memo["deposed"])
-            check_at = now() + memo["wait"]
-            if memo.get("stuck") and not self._options.origin:
+            if "deposed" in standing:
+                warn("deposed a silent leader", database=self.database, pid=standing["deposed"])
+            check_at = now() + standing["wait"]
+            if standing.get("stuck") and not self._options.origin:
                 self._become("polling", "the leader is silent, and this role may not depose it")
-                beside = self._poll(link, check_at, beside)
-            elif memo["wait"] >= 1:
+                poll(session, beside, self._stop, until=check_at)
+            elif standing["wait"] >= 1:
                 self._become("following")
-            if memo.get("stuck") and self._options.origin:
+            if standing.get("stuck") and self._options.origin:
                 self.problem = "the leader is silent, and holds the replication origin"
-            while True:
-                for payload in listen(link.conn, check_at - now(), self._stop):
-                    if payload == "pong":
-                        memo = {}
-                    elif hint := _HINT.fullmatch(payload):
-                        heard.add(int(hint[2]) if len(heard) < 10_000 else 0)
-                    if payload == "change 0":  # an install, or a change of levels
-                        _check(link)
-                if now() >= check_at or self._stop.is_set:
-                    break
+            if self._overhear(session, heard, until=check_at):
+                standing = {}
         return False
 
-    def _poll(self, link: Link, until: float, agenda: Agenda | None = None) -> Agenda:
-        """Works without the lead and without notifications."""
-        agenda = agenda or self._agenda(link, leading=False)
-        refresh_at = noted_at = -math.inf
-        while now() < until and not self._stop.is_set:
-            if now() >= noted_at + 5:
-                _check(link)
-                link.ask("SELECT pgttl._v1_alive()")
-                noted_at = now()
-            if now() >= refresh_at:
-                agenda.refresh()
-                refresh_at = now() + POLL_SECONDS
-            agenda.step()
-            self._stop.wait(min(agenda.due_at(), refresh_at, until) - now())
-        return agenda
+    def _overhear(self, session: Session, heard: set[int], until: float) -> bool:
+        """Adds the policies that were notified to `heard`. Returns whether the leader answered."""
+        answered = False
+        while True:
+            for payload in session.hear(until - now(), self._stop):
+                if payload == "pong":
+                    answered = True
+                elif hint := hint_in(payload):
+                    heard.add(hint.policy_id if len(heard) < 10_000 else EVERY_POLICY)
+                    if hint == (EVERY_POLICY, "change"):  # an install, or a change of levels
+                        session.check()
+            if now() >= until or self._stop.is_set:
+                return answered
 
-    def _lead(self, link: Link) -> None:
-        _check(link)
+    def _lead(self, session: Session) -> None:
+        session.check()
         if self._options.origin:
-            link.tag_origin(pooled=False)
-        agenda = self._agenda(link, leading=True)
+            session.tag_origin(pooled=False)
+        agenda = self._agenda(session, leading=True)
         agenda.refresh()
         self._become("leading")
-        promised, offset = now(), time.time() - now()
-        heartbeat = self._options.heartbeat or math.inf
-        while not self._stop.is_set:
-            wake_at = min(max(agenda.due_at(), now()), 1e11)
-            if abs(wake_at - promised) > 0.5:
-                link.ask("SELECT pgttl._v1_promise(%s)", wake_at - now())
-                promised = wake_at
-            beat_at = link.used_at + heartbeat
-            payloads = set(listen(link.conn, min(wake_at, beat_at) - now(), self._stop))
-            if not self._hear(link, agenda, payloads):
-                break
-            # The server's clock may have been set too, and the waits were counted on the old one.
-            if abs(time.time() - now() - offset) > 1:
-                offset = time.time() - now()
-                agenda.hint(0, "change")
-            if now() >= beat_at:
-                link.ask("SELECT 1", within=heartbeat)
-            # After a notification, the promise is brought forward before any work is begun.
-            if promised <= now() + 0.5 and not self._stop.is_set:
-                agenda.step()
+        heartbeat = self._options.heartbeat
+        Leader(session, agenda, self._stop, rank=self._rank, heartbeat=heartbeat).run()
         if self._options.origin:
-            link.untag_origin()
-        link.ask("SELECT pgttl._v1_resign()")
-
-    def _hear(self, link: Link, agenda: Agenda, payloads: set[str]) -> bool:
-        """Returns False if a better-ranked supervisor wants the lead. Anyone can send these."""
-        hints = [hint for hint in map(_HINT.fullmatch, payloads) if hint]
-        if any(hint[1] == "change" for hint in hints):
-            _check(link)
-            agenda.refresh()
-        for hint in hints:
-            agenda.hint(int(hint[2]), hint[1])
-        if "ping" in payloads:
-            link.ask("NOTIFY pgttl, 'pong'")
-        return not ("yield" in payloads and link.ask("SELECT pgttl._v1_outranked(%s)", self._rank))
+            session.untag_origin()
+        session.resign()

@@ -1,0 +1,14 @@
+"""The names that a policy file and the listener accept. Their defaults and meaning are in SQL."""
+
+# The arguments of pgttl.create_policy, each with the type that it is written as.
+ARGUMENTS: dict[str, type] = {
+    "relation": str, "deadline": str, "after": str, "name": str, "only_when": str, "unless": str,
+    "action": str, "changes": str, "archive_to": str, "routine": str, "time_zone": str,
+    "epoch_unit": str, "audit": str, "wake": str, "index": str,
+    "capture": list, "paused": bool, "replace": bool,
+}  # fmt: skip
+# What pgttl.configure sets.
+SETTINGS = (
+    "batch_size", "max_rows_per_pass", "min_interval", "notify_window", "poll_every",
+    "retry_after", "max_rows_per_second", "max_replica_lag", "run_window", "audit_keep",
+)  # fmt: skip

@@ -1,0 +1,52 @@
+"""The command `pgttl`. Exit codes: 0 fine, 1 trouble, 2 bad usage.
+
+Rich is imported only by the commands that print with it, which keeps the supervisor small.
+"""
+
+import io
+import sys
+from typing import Any
+
+import click
+import psycopg
+
+from pgttl import __version__
+from pgttl._errors import Error, UsageError, describe
+from pgttl.cli._policy_commands import apply, pause, resume
+from pgttl.cli._report_commands import doctor, explain, preview, status
+from pgttl.cli._run_command import run
+from pgttl.cli._schema_commands import install, install_extension, uninstall
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (Error, psycopg.Error, UnicodeError) as error:
+            click.echo(f"pgttl: {describe(error)}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="pgttl")
+def main() -> None:
+    """Row expiry and retention for stock PostgreSQL."""
+    # Work that has committed must not look failed because the terminal lacks a name's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@main.command("demo")
+@click.option("--dsn", help="Use this database, in a scratch schema, and start no server.")
+def _demo(dsn: str | None) -> None:
+    """Watch rows expire on a throwaway PostgreSQL."""
+    from pgttl.cli._demo import demo
+
+    demo(dsn)
+
+
+for _command in (
+    install, install_extension, uninstall, run, status, preview, explain, doctor, apply, pause,
+    resume,
+):  # fmt: skip
+    main.add_command(_command)

@@ -1,0 +1,35 @@
+"""The commands that put pgttl into a database, and take it out."""
+
+from pathlib import Path
+
+import click
+
+from pgttl._connection import connect
+from pgttl.cli._options import dsn_option
+from pgttl.schema import _installer
+from pgttl.schema._sources import Sources
+
+
+@click.command("install")
+@dsn_option
+def install(dsn: str) -> None:
+    """Install pgttl into a database, or upgrade it."""
+    with connect(dsn) as conn:
+        click.echo(_installer.install(conn, Sources()))
+
+
+@click.command("install-extension")
+@click.option("--pg-config", default="pg_config", help="The pg_config of the server.")
+@click.option("--to", type=click.Path(path_type=Path), help="Write to this folder instead.")
+def install_extension(pg_config: str, to: Path | None) -> None:
+    """Write the files for CREATE EXTENSION pgttl."""
+    click.echo(_installer.write_extension(Sources(), to, pg_config))
+
+
+@click.command("uninstall")
+@dsn_option
+@click.option("--force", is_flag=True, help="Drop the policies too.")
+def uninstall(dsn: str, force: bool) -> None:
+    """Remove pgttl and its audit. Your tables stay."""
+    with connect(dsn) as conn:
+        click.echo(_installer.uninstall(conn, force=force))

@@ -1,0 +1,208 @@
+"""Every statement that the supervisor sends: version 1 of the protocol, and a few public calls.
+
+A release may add keys to the results. A memo is opaque: it is only handed back.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypedDict, cast
+
+import psycopg
+
+from pgttl._connection import SAFE_PATH, Row, connect, value
+from pgttl._errors import Error, describe
+from pgttl._handshake import check_protocol, is_pooled
+from pgttl._waiting import Stop, listen
+from pgttl.schema._releases import check_schema
+from pgttl.supervisor._link import Link
+
+Cause = Literal["timer", "write", "change", "run"]
+EVERY_POLICY = 0
+
+_HINT = re.compile(r"(write|change) ([0-9]{1,18})")
+_TIME_LIMIT = """SELECT setting::int FROM pg_catalog.pg_settings
+    WHERE name OPERATOR(pg_catalog.=) 'statement_timeout'"""
+_KEEP_OPEN = """SELECT set_config('idle_session_timeout', '0', false),
+    set_config('tcp_keepalives_idle', '30', false),
+    set_config('tcp_keepalives_interval', '10', false),
+    set_config('tcp_keepalives_count', '3', false),
+    CASE WHEN version() ILIKE '%linux%'
+        THEN set_config('client_connection_check_interval', '1s', false) END"""
+
+
+class Policy(TypedDict):
+    id: int
+    name: str
+    dropped: bool
+    stamp: str
+
+
+class Status(TypedDict):
+    state: str
+    due_in: float | None
+    due_estimate: int | None
+    failing_rows: int | None
+    error: str | None
+
+
+class FullStatus(Status):
+    next_deadline: str | None
+    order: float  # sorts as next_deadline does
+
+
+class Finished(TypedDict):
+    settled: int
+    failed: int
+    seconds: float
+
+
+class _EveryStep(TypedDict):
+    memo: object
+    wait: float | None
+    in_pass: bool
+
+
+class Step(_EveryStep, total=False):
+    settled: int
+    lag: float | None
+    finished: Finished | None
+    error: str | None
+    delay: str | None
+    status: Status
+    dropped: bool
+    needs_notify: bool
+
+
+class Standing(TypedDict, total=False):
+    """Where a follower stands. The whole of it is also the memo for the next call."""
+
+    lead: bool
+    wait: float
+    keep_heard: bool
+    stuck: bool
+    deposed: int
+
+
+class Hint(NamedTuple):
+    policy_id: int
+    cause: Cause
+
+
+def hint_in(payload: str) -> Hint | None:
+    found = _HINT.fullmatch(payload)
+    return Hint(int(found[2]), cast(Cause, found[1])) if found else None
+
+
+class Session:
+    """A connection to one database, with a method for each thing that may be asked of it."""
+
+    def __init__(self, dsn: str) -> None:
+        self._dsn = dsn
+        self.link = Link(dsn)
+        self._ask = self.link.ask
+
+    def adopt_time_limit(self) -> None:
+        """Takes the session's own statement_timeout, if it has one."""
+        self.link.read_time_limit(_TIME_LIMIT)
+
+    def is_in_recovery(self) -> bool:
+        return bool(self._ask("SELECT pg_is_in_recovery()"))
+
+    def is_pooled(self, stop: Stop) -> bool:
+        return is_pooled(self._dsn, self.link.conn, self._ask, stop)
+
+    def check_release(self) -> None:
+        """Any release will do that still speaks this protocol."""
+        if not check_protocol(self._ask):
+            check_schema(self._ask)
+
+    def check(self) -> None:
+        """Raises unless the release will do, and the role may drive every policy."""
+        self.check_release()
+        self._ask("SELECT pgttl._v1_check()")
+
+    def start_listening(self) -> None:
+        self._ask(_KEEP_OPEN)
+        self._ask("LISTEN pgttl")
+
+    def hear(self, seconds: float, stop: Stop) -> list[str]:
+        return listen(self.link.conn, seconds, stop)
+
+    def answer_ping(self) -> None:
+        self._ask("NOTIFY pgttl, 'pong'")
+
+    def heartbeat(self, within: float) -> None:
+        self._ask("SELECT 1", within=within)
+
+    def roster(self) -> list[Policy]:
+        return cast(list[Policy], self._ask("SELECT pgttl._v1_roster()"))
+
+    def step(
+        self, policy_id: int, memo: object, cause: Cause, *, leading: bool, estimate: bool
+    ) -> Step:
+        query = "SELECT pgttl._v1_step(%s, %s, %s, %s, %s)"
+        return cast(Step, self._ask(query, policy_id, json.dumps(memo), cause, leading, estimate))
+
+    def status(self, policy_id: int, *, estimate: bool) -> FullStatus:
+        return cast(FullStatus, self._ask("SELECT pgttl._v1_status(%s, %s)", policy_id, estimate))
+
+    def trim(self) -> bool:
+        """Trims some of the audit, and returns whether there is more to trim."""
+        return bool(self._ask("SELECT pgttl._v1_trim()"))
+
+    def enlist(self, rank: int) -> None:
+        self._ask("SELECT pgttl._v1_enlist(%s)", rank)
+
+    def follow(self, memo: Standing, heard: Iterable[int], rank: int | None) -> Standing:
+        query = "SELECT pgttl._v1_follow(%s, %s::bigint[], %s)"
+        return cast(Standing, self._ask(query, json.dumps(memo), list(heard), rank))
+
+    def promise(self, seconds: float) -> None:
+        self._ask("SELECT pgttl._v1_promise(%s)", seconds)
+
+    def note_alive(self) -> None:
+        self._ask("SELECT pgttl._v1_alive()")
+
+    def is_outranked(self, rank: int | None) -> bool:
+        return bool(self._ask("SELECT pgttl._v1_outranked(%s)", rank))
+
+    def resign(self) -> None:
+        self._ask("SELECT pgttl._v1_resign()")
+
+    def tag_origin(self, *, pooled: bool) -> None:
+        """Marks this session's transactions with the replication origin ttl_expire."""
+        if pooled:
+            raise Error("--origin needs a session of its own. Connect past the pooler")
+        try:
+            if self._ask("SELECT pg_replication_origin_oid('ttl_expire')") is None:
+                self._ask("SELECT pg_replication_origin_create('ttl_expire')")
+            self._ask("SELECT pg_replication_origin_session_setup('ttl_expire')")
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise Error(
+                f"--origin: {describe(error)}. A superuser must GRANT EXECUTE ON FUNCTION"
+                " pg_replication_origin_oid, pg_replication_origin_create,"
+                " pg_replication_origin_session_setup, pg_replication_origin_session_reset"
+                " to this role"
+            ) from None
+
+    def untag_origin(self) -> None:
+        self._ask("SELECT pg_replication_origin_session_reset()")
+
+
+def change_pace(dsn: str, policy: str, changes: Row) -> Row | None:
+    """Applies all of the changes or none, and returns the policy's row.
+
+    It has a connection of its own, so that it never waits behind a batch.
+    """
+    with connect(dsn) as conn, conn.transaction():
+        conn.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {SAFE_PATH}")
+        conn.execute("SET LOCAL statement_timeout = '30s'; SET LOCAL IntervalStyle = postgres")
+        for key, item in changes.items():
+            if key == "paused":
+                conn.execute(f"SELECT pgttl.{'pause' if item else 'resume'}(%s)", [policy])
+            else:
+                text = None if item is None else str(item)
+                conn.execute("SELECT pgttl.configure(%s, %s, %s::text)", [policy, key, text])
+        query = "SELECT to_jsonb(p) FROM pgttl.policies AS p WHERE policy = %s"
+        return cast(Row | None, value(conn, query, policy))
