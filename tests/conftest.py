@@ -13,13 +13,13 @@ from hypothesis import HealthCheck, settings
 from pytest_postgresql.janitor import DatabaseJanitor
 
 from pgttl._connection import connect
-from pgttl.cli._server import Server, binaries
-from pgttl.schema import _installer
-from pgttl.schema._sources import Sources
+from pgttl.cli._server import binaries
 from tests.support.db import Db
+from tests.support.installing import install
+from tests.support.machine import forget_libpq_environment
 from tests.support.releases import COMMITS, Release
+from tests.support.server import FAST, Server
 
-FAST = {"fsync": "off", "autovacuum": "off", "wal_level": "logical", "timezone": "UTC"}
 _numbers = itertools.count()
 
 settings.register_profile(
@@ -30,13 +30,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-for variable in [name for name in os.environ if name.startswith("PG") and "PGTTL" not in name]:
-    del os.environ[variable]  # no test may reach a developer's own database
-
-
-def install(dsn, sources=None):
-    with connect(dsn) as conn:
-        return _installer.install(conn, sources or Sources())
+forget_libpq_environment()
 
 
 @pytest.fixture(scope="session")

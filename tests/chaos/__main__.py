@@ -7,14 +7,16 @@ from contextlib import ExitStack
 import click
 
 from pgttl._connection import connect, value
-from pgttl.cli._server import Server
 from tests.chaos.run import Chaos
+from tests.support.machine import forget_libpq_environment
+from tests.support.server import Server
 
 
 @click.command()
 @click.option("--faults", default=200, type=click.IntRange(1, 10_000))
 @click.option("--seed", default=1)
 def main(faults, seed):
+    forget_libpq_environment()
     logging.getLogger("pgttl.consumer").setLevel(logging.ERROR)
     with Server() as probe, connect(probe.dsn()) as conn:
         cron = value(conn, "SELECT count(*) FROM pg_available_extensions WHERE name = 'pg_cron'")

@@ -12,12 +12,14 @@ import psycopg
 
 from pgttl import Consumer
 from pgttl._connection import connect, value
-from pgttl.cli._server import Server
 from tests.chaos.checker import check
 from tests.chaos.writers import SCHEMA, TABLES, Writer
-from tests.conftest import FAST, install
-from tests.support.db import Db, Process, wait_for
+from tests.support.db import Db
+from tests.support.installing import install
+from tests.support.processes import Process
 from tests.support.relay import Relay
+from tests.support.server import FAST, Server
+from tests.support.waiting import wait_for
 
 FAULTS = {"kill": 4, "freeze": 3, "terminate": 4, "restart": 2, "stall": 2, "promote": 1, "ddl": 4}
 _DDL = (

@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from tests.engine.test_tables import built, fill_past_8_mb
-from tests.support.db import cli
+from pgttl._names import ARGUMENTS, SETTINGS
+from tests.support.indexes import built, fill_past_8_mb
+from tests.support.processes import cli
 
 FILE = """# Größe
 [[policy]]
@@ -41,6 +42,15 @@ def apply(db, tmp_path):
 def outcomes(done):
     assert done.returncode == 0, done.stderr
     return {row["policy"]: row["outcome"] for row in json.loads(done.stdout)}
+
+
+def test_a_file_takes_the_arguments_and_settings_that_the_catalog_has(db):
+    arguments = db.rows("""SELECT a.name, a.type::regtype::text
+        FROM pg_proc, unnest(proargnames, proargtypes::oid[]) AS a (name, type)
+        WHERE oid = 'pgttl.create_policy'::regproc""")
+    written_as = {"boolean": bool, "text[]": list}
+    assert {name: written_as.get(kind, str) for name, kind in arguments} == ARGUMENTS
+    assert tuple(db.column("SELECT setting FROM pgttl._setting_types()")) == SETTINGS
 
 
 def test_apply_creates_then_changes_only_what_differs(db, apply):

@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 
-from pgttl.cli._server import free_port
-from tests.support.db import PGTTL, cli, wait_for
+from tests.support.processes import PGTTL, cli
+from tests.support.server import free_port
+from tests.support.waiting import wait_for
 
 ODD = "[red]x\n\x1b[2J"
 
@@ -99,6 +100,17 @@ def test_a_wrong_dsn_is_one_line_with_no_password(server, command, dsn, code, sa
     (line,) = done.stderr.splitlines()
     assert (done.returncode, said in line) == (code, True)
     assert "s3cret" not in done.stdout + line
+
+
+@pytest.mark.parametrize("password", ["", "wrong"])
+def test_a_supervisor_without_the_password_exits_and_does_not_wait(own_server, password):
+    server = own_server(installed=False).server
+    server.stop()
+    (server.data / "pg_hba.conf").write_text("host all all 127.0.0.1/32 scram-sha-256\n")
+    server.start()
+    done = cli("run", "--dsn", f"{server.dsn('app', 'app')} password='{password}'")
+    assert done.returncode == 1
+    assert "cannot connect" in done.stderr
 
 
 def test_other_errors_are_one_line_too(db, bare):

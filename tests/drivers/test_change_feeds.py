@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.db import PAST, cli, need, wait_for
+from tests.support.db import FUTURE, PAST
+from tests.support.installing import install
+from tests.support.machine import need
+from tests.support.processes import cli
+from tests.support.waiting import stays, wait_for
 
 ORIGIN = "pg_replication_origin_{}"
 FUNCTIONS = ", ".join(map(ORIGIN.format, ("oid", "create", "session_setup", "session_reset")))
@@ -87,3 +91,29 @@ def test_a_logical_replica_gets_the_deletes_and_its_own_policy_is_woken(own_serv
     wait_for(lambda: replica.ids() == [1, 3])
     assert cli("run", "--once", "--origin", "--dsn", source.dsn).returncode == 0
     wait_for(lambda: replica.ids() == [3])
+
+
+@pytest.mark.slow
+def test_a_subscriber_to_all_tables_is_warned_of_and_can_be_mended(own_server):
+    source, replica = own_server(installed=False), own_server(installed=False)
+    for db in (source, replica):
+        db.table()
+    source.superuser()("CREATE PUBLICATION everything FOR ALL TABLES")
+    subscriber = replica.superuser()
+    subscriber(
+        f"CREATE SUBSCRIPTION s CONNECTION '{source.superuser().dsn}' PUBLICATION everything"
+    )
+    source(f"INSERT INTO t VALUES (1, {PAST})")
+    wait_for(lambda: replica.ids() == [1])
+    assert "warning: publication everything carries pgttl's own tables" in install(source.dsn)
+    source.superuser()("CREATE PUBLICATION application FOR TABLE t")
+    source.declare()
+    assert (source.findings()["published"].severity, source.run()) == ("info", 1)
+    assert stays(replica.ids) == [1]
+
+    install(replica.dsn)
+    wait_for(lambda: replica.ids() == [], 30)
+    subscriber("ALTER SUBSCRIPTION s SET PUBLICATION application")
+    source(f"INSERT INTO t VALUES (2, {FUTURE})")
+    wait_for(lambda: replica.ids() == [2], 30)
+    assert replica.count("pgttl.policies") == 0

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.db import FUTURE, PAST, need, refused, stays, wait_for
+from tests.support.db import FUTURE, PAST, refused
+from tests.support.machine import need
+from tests.support.waiting import stays, wait_for
 
 TICK = "CALL pgttl.cron_tick()"
 

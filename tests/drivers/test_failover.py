@@ -6,11 +6,16 @@ import subprocess
 import psycopg
 import pytest
 
+from pgttl import Consumer
 from pgttl._connection import label
-from pgttl.cli._server import free_port
 from pgttl.supervisor._supervisor import rank
-from tests.support.db import PAST, cli, need, stays, wait_for
+from tests.support.db import PAST
+from tests.support.listener import Listener
+from tests.support.machine import need
+from tests.support.processes import cli
 from tests.support.relay import Relay
+from tests.support.server import free_port
+from tests.support.waiting import stays, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +146,21 @@ def test_behind_pgbouncer_in_transaction_mode_it_says_so_and_polls(db):
     assert cli("run", "--once", "--dsn", pooled.dsn).returncode == 0
 
 
+@pytest.mark.parametrize("mode", ["transaction", "session"])
+def test_behind_pgbouncer_a_consumer_gets_an_event_that_comes_while_it_waits(db, mode):
+    db("SELECT pgttl.subscribe('s', emit_deletes => true)")
+    events = []
+    consumer = Consumer(pgbouncer(db, mode).dsn, "s", events.append)
+    running = db.in_background(consumer.run)
+    db.stack.callback(consumer.stop)
+    wait_for(lambda: db.count("pg_stat_activity WHERE query ~ 'next_[e]vent' AND state = 'idle'"))
+    db(f"INSERT INTO t VALUES (1, {PAST})")
+    db.run()
+    assert wait_for(lambda: events)[0].key == {"id": 1}
+    consumer.stop()
+    running.result(15)
+
+
 def test_behind_pgbouncer_in_session_mode_it_leads(db):
     supervisor = db.supervise(dsn=pgbouncer(db, "session").dsn)
     db(f"INSERT INTO t VALUES (1, {PAST})")
@@ -176,3 +196,20 @@ def test_supervisors_share_shards_and_losing_one_moves_only_its_own(own_server):
     after = wait_for(lambda: led_by(set(nodes) - {lost}), 10)
     assert after[1:] == before[1:]
     wait_for(lambda: [shard.audited() for shard in shards] == [[1]] * 3)
+
+
+def test_of_several_hosts_the_primary_is_found_and_without_one_health_says_so(own_server):
+    primary = own_server()
+    primary.table(due=1)
+    primary.declare()
+    standby = own_server(standby_of=primary.server)
+    ports = f"{standby.server.port},{primary.server.port}"
+    dsn = f"{primary.dsn} host=127.0.0.1,127.0.0.1 port={ports}"
+    listener = Listener(primary, dsn=dsn)
+    wait_for(lambda: primary.ids() == [])
+    assert cli("pause", "--dsn", dsn).returncode == 0
+    primary.server.stop()
+    wait_for(lambda: "none of the hosts is a primary" in listener.ask("/healthz")[1])
+    assert listener.ask("/healthz")[0] == 503
+    standby.server.tool("pg_ctl", "promote", "-w", "-D", standby.server.data)
+    wait_for(lambda: listener.ask("/healthz")[0] == 200)

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tests.support.db import FUTURE, PAST, stays, wait_for
+from tests.support.db import FUTURE, PAST
+from tests.support.waiting import stays, wait_for
 
 
 class Ear:

@@ -5,7 +5,8 @@ import json
 import psycopg
 import pytest
 
-from tests.support.db import FUTURE, PAST, Latch, refused, stays, wait_for
+from tests.support.db import FUTURE, PAST, Latch, refused
+from tests.support.waiting import stays, wait_for
 
 HOLDS = "CREATE TABLE holds (id int REFERENCES t ON DELETE CASCADE)"
 HELD = "EXISTS (SELECT FROM holds h WHERE h.id = t.id)"

@@ -6,9 +6,11 @@ from contextlib import ExitStack
 import pytest
 
 from pgttl._connection import connect, value
-from pgttl.cli._server import Server
-from tests.conftest import FAST, install
-from tests.support.db import FUTURE, PAST, Db, cli, refused, stays, wait_for
+from tests.support.db import FUTURE, PAST, Db, refused
+from tests.support.installing import install
+from tests.support.processes import cli
+from tests.support.server import FAST, Server
+from tests.support.waiting import stays, wait_for
 
 pytestmark = [pytest.mark.slow]
 CITUS = {"shared_preload_libraries": "citus", "citus.enable_statistics_collection": "off"}

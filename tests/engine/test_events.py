@@ -3,10 +3,12 @@
 import threading
 from datetime import timedelta
 
+import psycopg
 import pytest
 
 from pgttl import Consumer, Event
-from tests.support.db import PAST, refused, stays, wait_for
+from tests.support.db import PAST, refused
+from tests.support.waiting import stays, wait_for
 
 
 @pytest.fixture
@@ -157,3 +159,16 @@ def test_a_subscriber_that_never_acknowledges_loses_nothing_and_stops_nothing(db
     assert "10001 unacknowledged" in db.findings()["events_piling_up"].problem
     assert db.blocks(lambda: db("SELECT pgttl.claim('s', 1)"), "pgttl._events") < 60
     assert db.count("pgttl.claim('s', 20000)") == 10_000
+
+
+def test_prepare_transaction_is_refused_only_after_an_event_was_queued(own_server):
+    db = own_server({"max_prepared_transactions": 2})
+    db.table(due=2)
+    db.declare()
+    script = """BEGIN; SELECT pgttl.expire_if_due('t', '{{"id": {}}}'); PREPARE TRANSACTION 'x'"""
+    db(script.format(1))
+    db("COMMIT PREPARED 'x'")
+    db("SELECT pgttl.subscribe('s', emit_deletes => true)")
+    with pytest.raises(psycopg.errors.FeatureNotSupported, match="NOTIFY"):
+        db(script.format(2))
+    assert (db.ids(), db.audited()) == ([2], [1])

@@ -6,7 +6,8 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from tests.support.db import PAST, refused, wait_for
+from tests.support.db import PAST, refused
+from tests.support.waiting import wait_for
 
 VETO = "IF OLD.id <= {last} THEN {how}; END IF; RETURN OLD;"
 

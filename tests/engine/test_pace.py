@@ -4,8 +4,9 @@ from datetime import timedelta
 
 import pytest
 
-from pgttl.cli._policy_file import SETTINGS
-from tests.support.db import FUTURE, PAST, refused, stays, wait_for
+from pgttl._names import SETTINGS
+from tests.support.db import FUTURE, PAST, refused
+from tests.support.waiting import stays, wait_for
 
 
 def test_a_policys_setting_beats_the_databases_and_null_resets(db):

@@ -3,7 +3,8 @@
 import psycopg
 import pytest
 
-from tests.support.db import FUTURE, PAST, Latch, refused, stays, wait_for
+from tests.support.db import FUTURE, PAST, Latch, refused
+from tests.support.waiting import stays, wait_for
 
 TREES = {
     "partitions": """CREATE TABLE t (id int, expires_at timestamptz) PARTITION BY LIST (id);

@@ -5,22 +5,17 @@ import re
 import psycopg
 import pytest
 
-from tests.support.db import FUTURE, PAST, cli, need, refused, wait_for
+from tests.support.db import FUTURE, PAST, refused
+from tests.support.indexes import built, fill_past_8_mb
+from tests.support.machine import need
+from tests.support.processes import cli
+from tests.support.waiting import wait_for
 
 PARTITIONED = """CREATE TABLE t (id int, expires_at timestamptz, pad text) PARTITION BY RANGE (id);
     CREATE TABLE low PARTITION OF t FOR VALUES FROM (MINVALUE) TO (5000);
     CREATE TABLE high PARTITION OF t DEFAULT PARTITION BY HASH (id);
     CREATE TABLE high0 PARTITION OF high FOR VALUES WITH (MODULUS 1, REMAINDER 0)"""
 PLAIN = "CREATE TABLE t (id int, expires_at timestamptz, pad text)"
-
-
-def built(db):
-    return db.column(r"SELECT indexdef FROM pg_indexes WHERE indexname LIKE 'pgttl\_%'")
-
-
-def fill_past_8_mb(db):
-    db(f"""INSERT INTO t SELECT n, CASE n WHEN 1 THEN {PAST} ELSE {FUTURE} END, repeat('x', 900)
-           FROM generate_series(1, 10000) n""")
 
 
 @pytest.mark.parametrize(

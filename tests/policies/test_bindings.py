@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.policies.test_schema_changes import restore
-from tests.support.db import PAST, need, refused
+from tests.support.db import PAST, refused
+from tests.support.installing import restore
+from tests.support.machine import need
 
 GUARD = "EXISTS (SELECT FROM holds WHERE doc_id = id)"
 

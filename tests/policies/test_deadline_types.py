@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.db import refused, wait_for
+from tests.support.db import refused
+from tests.support.waiting import wait_for
 
 NOW = "2030-06-15 12:00:00Z"
 # The column's type, the deadline, create_policy's other arguments, the last value that is due at

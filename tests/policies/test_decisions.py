@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.db import FUTURE, PAST, Latch, stays, wait_for
+from tests.support.db import FUTURE, PAST, Latch
+from tests.support.waiting import stays, wait_for
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 import psycopg
 import pytest
 
-from tests.support.db import FUTURE, PAST, refused, wait_for
+from tests.support.db import FUTURE, PAST, refused
+from tests.support.waiting import wait_for
 
 
 def test_a_live_view_hides_due_rows_and_the_reserved_column(db):

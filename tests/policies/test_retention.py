@@ -4,7 +4,9 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.db import PAST, cli, refused, wait_for
+from tests.support.db import PAST, refused
+from tests.support.processes import cli
+from tests.support.waiting import wait_for
 
 SHORT = {"after": "7 days", "name": "failed", "only_when": "status IN ('dead', 'suppressed')"}
 

@@ -3,8 +3,10 @@
 import psycopg
 import pytest
 
-from tests.conftest import install
-from tests.support.db import FUTURE, PAST, refused, wait_for
+from tests.support.db import FUTURE, PAST, refused
+from tests.support.installing import install, restore
+from tests.support.populated import assert_works, populate, stored
+from tests.support.waiting import wait_for
 
 
 def test_a_policy_follows_its_table_through_a_swap(db):
@@ -156,55 +158,6 @@ def test_a_dropped_index_or_disabled_trigger_is_repaired_by_declaring_again(db):
     assert {"missing_index", "disabled_trigger"} <= set(db.findings())
     db.declare()
     assert (set(db.findings()), db.run()) == ({"no_driver"}, 1)
-
-
-def populate(db):
-    """Policies of several kinds with audit, failures, events and settings, on shifted attnums."""
-    db(
-        "CREATE TABLE t (junk int, id int PRIMARY KEY, expires_at timestamptz);"
-        " ALTER TABLE t DROP junk"
-    )
-    db("CREATE TABLE docs (id int PRIMARY KEY, doc jsonb); CREATE TABLE kept (LIKE docs)")
-    db("CREATE TABLE gone (expires_at timestamptz); CREATE TABLE child (id int REFERENCES t)")
-    db(
-        f"INSERT INTO t VALUES (1, {PAST}), (2, {PAST}), (3, {FUTURE});"
-        " INSERT INTO child VALUES (2)"
-    )
-    db.declare()
-    db.declare("docs", "doc ->> 'at'", action="archive", archive_to="kept")
-    db.declare("gone")
-    db.configure(batch_size=7)
-    db.configure(None, retry_after="1 hour")
-    db("SELECT pgttl.subscribe('s', emit_deletes => true), pgttl.create_live_view('t', 'live')")
-    db("DROP TABLE gone")
-    assert db.run() == 1
-
-
-def stored(db):
-    views = ("policies", "audit", "batches", "events", "subscriptions", "failures")
-    return [db.column(f"SELECT v::text FROM pgttl.{view} v ORDER BY 1") for view in views]
-
-
-def assert_works(db):
-    assert [db.status(name).state for name in ("docs", "gone")] == ["ok", "broken"]
-    db.supervise().asleep()
-    db(
-        f"""INSERT INTO t VALUES (4, {PAST});
-        INSERT INTO docs VALUES (5, '{{"at": "2000-01-01"}}')"""
-    )
-    wait_for(lambda: db.audited() == [1, 4, 5])
-    assert (db.ids("live"), db.ids("kept"), db.status().settled_total) == ([3], [5], 2)
-    assert db.count("pgttl.failures") == 1
-    db.declare(name="new", after="1 day")
-
-
-def restore(source, target, form, *options):
-    path = source.server.folder / f"{source.name}.dump"
-    source.tool("pg_dump", "-F", form, "-f", path, *options, source.dsn)
-    if form == "plain":
-        target.tool("psql", "-X", "-v", "ON_ERROR_STOP=1", "-f", path, target.dsn)
-    else:
-        target.tool("pg_restore", "--exit-on-error", "-d", target.dsn, path)
 
 
 @pytest.mark.parametrize("form", ["plain", "custom"])

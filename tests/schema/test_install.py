@@ -14,10 +14,13 @@ import pgttl
 from pgttl._errors import Error
 from pgttl.schema import _installer
 from pgttl.schema._sources import Sources
-from tests.conftest import install
-from tests.policies.test_schema_changes import assert_works, populate, restore, stored
-from tests.support.db import PAST, ROOT, cli, need, wait_for
+from tests.support.db import PAST
+from tests.support.installing import install, restore
+from tests.support.machine import ROOT, need
+from tests.support.populated import assert_works, populate, stored
+from tests.support.processes import cli
 from tests.support.releases import later_release, rewrite
+from tests.support.waiting import wait_for
 
 WRITTEN = "SELECT xmin::text FROM pg_proc UNION ALL SELECT xmin::text FROM pg_class ORDER BY 1"
 

@@ -10,12 +10,13 @@ import pgttl
 from pgttl import Consumer
 from pgttl.schema._sources import Sources
 from pgttl.supervisor._metrics import Metrics
-from tests.conftest import install
-from tests.drivers.test_monitoring import Listener
-from tests.policies.test_schema_changes import restore
-from tests.schema.test_upgrade import GENERATED, Scene
-from tests.support.db import PAST, cli, wait_for
+from tests.support.db import PAST
+from tests.support.installing import install, restore
+from tests.support.listener import Listener
+from tests.support.processes import cli
 from tests.support.releases import digest, later_release, rewrite
+from tests.support.scene import GENERATED, Scene
+from tests.support.waiting import wait_for
 
 FROZEN = {"0001_tables": "83cc0e7391254168d16bb9da4e45db11758ccf341daa82766824f7ef2897f1b2"}
 CHANGES = {

@@ -9,7 +9,8 @@ from pglast.enums import BoolExprType
 from pglast.stream import RawStream
 from pglast.visitors import Visitor
 
-from tests.support.db import PAST, ROOT, need
+from tests.support.db import PAST
+from tests.support.machine import ROOT, need
 
 CHECK = """SELECT f.proname, c.lineno, c.level, c.message
     FROM pg_proc f JOIN pg_language l ON l.oid = f.prolang AND l.lanname = 'plpgsql',
@@ -129,3 +130,7 @@ def test_dropping_a_partition_is_two_statements_on_that_partition(db):
         'ALTER TABLE public.t DETACH PARTITION public."a; b"',
         'DROP TABLE public."a; b"',
     ]
+
+
+def test_the_sources_are_ascii_so_that_any_encoding_holds_them():
+    assert [path for path in (ROOT / "sql").rglob("*.sql") if not path.read_text().isascii()] == []

@@ -6,8 +6,9 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from tests.schema.test_upgrade import Scene
-from tests.support.db import PAST, cli, refused
+from tests.support.db import PAST, refused
+from tests.support.processes import cli
+from tests.support.scene import Scene
 
 PINNED = "search_path=pg_catalog, pg_temp"
 ROUTINES = """SELECT proname AS name, prokind AS kind, prosrc AS body, prosqlbody IS NOT NULL

@@ -4,9 +4,9 @@ import psycopg
 import pytest
 from psycopg.errors import InsufficientPrivilege, UndefinedObject
 
-from tests.conftest import install
-from tests.policies.test_schema_changes import restore
-from tests.support.db import PAST, refused, wait_for
+from tests.support.db import PAST, refused
+from tests.support.installing import install, restore
+from tests.support.waiting import wait_for
 
 DENIED = (InsufficientPrivilege, UndefinedObject, psycopg.errors.WithCheckOptionViolation)
 CALLS = {

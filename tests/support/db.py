@@ -1,47 +1,19 @@
-"""What the tests share: a database to talk to, processes to run, and ways to wait."""
+"""A session of a test's database."""
 
-import json
-import os
-import signal
 import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import psycopg
 import pytest
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
-ROOT = Path(__file__).parents[2]
+from tests.support.processes import Process
+from tests.support.waiting import wait_for
+
 PAST = "now() - interval '1 hour'"
 FUTURE = "now() + interval '1 hour'"
-PGTTL = [sys.executable, "-m", "pgttl"]
-
-
-def wait_for(condition, seconds=15):
-    give_up_at = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < give_up_at, f"not true within {seconds} s"
-        time.sleep(0.01)
-    return result
-
-
-def stays(measure, seconds=0.7):
-    """Asserts that something does not happen, which only watching for a while can show."""
-    first, until = measure(), time.monotonic() + seconds
-    while time.monotonic() < until:
-        time.sleep(0.05)
-        assert measure() == first
-    return first
-
-
-def need(present, what):
-    """A missing part is a skip on a laptop, and a failure in CI."""
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
 
 @contextmanager
@@ -51,11 +23,6 @@ def refused(match, hint=""):
     assert caught.value.sqlstate != "P0001"
     assert caught.value.diag.message_hint
     assert hint in caught.value.diag.message_hint
-
-
-def cli(*arguments, **options):
-    command = [*PGTTL, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
 class Db:
@@ -215,47 +182,3 @@ class Latch:
 
     def open(self):
         self._holder("SELECT pg_advisory_unlock(42)")
-
-
-class Process:
-    """A running `pgttl run`, and its log."""
-
-    def __init__(self, db, *options, env=None, cwd=None):
-        self._db = db
-        self.name = f"supervisor_{time.monotonic_ns()}"
-        self._path = db.server.folder / self.name
-        with self._path.open("w") as log:
-            self.process = subprocess.Popen(
-                [*PGTTL, "run", "--log-format", "json", *map(str, options)],
-                stderr=log,
-                cwd=cwd,
-                env=os.environ | {"PGAPPNAME": self.name} | (env or {}),
-            )
-        db.stack.callback(self.kill)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def log(self, event=None):
-        lines = self._path.read_text().split("\n")[:-1]
-        assert all(line.startswith("{") for line in lines), "\n".join(lines)
-        return [entry for entry in map(json.loads, lines) if event in (None, entry["event"])]
-
-    def wait_for(self, event, times=1, seconds=15):
-        return wait_for(lambda: self.log(event)[times - 1 :], seconds)[0]
-
-    def last_statement(self):
-        query = """SELECT state, query_start, clock_timestamp() - state_change > '300 ms'
-            FROM pg_stat_activity WHERE application_name = %s AND datname = current_database()"""
-        return self._db.rows(query, self.name)
-
-    def asleep(self):
-        wait_for(lambda: [(row[0], row[2]) for row in self.last_statement()] == [("idle", True)])
-        return self
-
-    def assert_quiet(self):
-        stays(self.asleep().last_statement, 1.2)

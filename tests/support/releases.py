@@ -8,7 +8,7 @@ import sys
 import tarfile
 
 from pgttl.schema._sources import Sources
-from tests.support.db import ROOT, need
+from tests.support.machine import ROOT, need
 
 COMMITS = {"0.1.0": "f97866aa137275dfbfe5869e2a46c6a9e6eeb7fa"}
 

@@ -6,7 +6,7 @@ import pytest
 
 from pgttl.schema._sources import Sources
 from tests.chaos.run import FAULTS, Chaos
-from tests.support.db import ROOT, need
+from tests.support.machine import ROOT, need
 
 pytestmark = pytest.mark.slow
 

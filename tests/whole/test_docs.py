@@ -6,10 +6,10 @@ import click
 import pytest
 
 import pgttl
+from pgttl._names import SETTINGS
 from pgttl.cli import main
-from pgttl.cli._policy_file import SETTINGS
 from pgttl.supervisor._metrics import Metrics
-from tests.support.db import ROOT
+from tests.support.machine import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 TEXT = {name: path.read_text() for name, path in PAGES.items()}

@@ -1,6 +1,6 @@
 """Random tables, policies, writes and passes, against the model of what is due."""
 
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -12,29 +12,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.support.model import MICROSECOND, PER_SECOND, Kind, Period
+from tests.support.model import MICROSECOND, PER_SECOND, Kind
+from tests.support.strategies import MOMENTS, PERIODS, ZONES
 
-ZONES = st.sampled_from(["UTC", "Europe/Berlin", "America/Havana", "Australia/Lord_Howe"])
 KINDS = st.one_of(
     st.just(Kind("timestamptz")),
     st.builds(Kind, st.sampled_from(["timestamp", "date", "text"]), ZONES),
     st.builds(Kind, st.sampled_from(["bigint", "numeric"]), unit=st.sampled_from(list(PER_SECOND))),
-)
-# Month ends and clock changes, all past, so that CALL pgttl.run() finds them due.
-AWKWARD = [(2020, 1, 31), (2020, 2, 29), (2020, 3, 8), (2020, 3, 29), (2020, 10, 4), (2020, 10, 25)]
-MOMENTS = st.builds(
-    lambda day, minutes, micros: (
-        datetime(*day, tzinfo=timezone.utc) + timedelta(minutes=minutes, microseconds=micros)
-    ),
-    st.sampled_from([*AWKWARD, (2200, 1, 1)]),
-    st.integers(-4, 8).map(lambda n: n * 30) | st.integers(-3000, 3000),
-    st.integers(-1, 1),
-)
-PERIODS = st.builds(
-    Period,
-    st.sampled_from([0, 0, 1, 13]),
-    st.sampled_from([0, 1, 30]),
-    st.sampled_from([0, 1, 36 * 10**8]),
 )
 SHAPES = [
     "CREATE TABLE t ({}, PRIMARY KEY (id))",

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgttl._errors import UsageError
-from pgttl.cli._policy_file import SETTINGS, parse
+from pgttl._names import SETTINGS
+from pgttl.cli._policy_file import parse
 from tests.support.model import MICROSECOND, Period, later_reading
-from tests.whole.test_model import MOMENTS, PERIODS, ZONES
+from tests.support.strategies import MOMENTS, PERIODS, ZONES
 
 OFFSETS = st.integers(-1439, 1439).map(lambda minutes: timezone(timedelta(minutes=minutes)))
 CLOCKS = st.datetimes(datetime(2, 1, 1), datetime(9998, 1, 1))

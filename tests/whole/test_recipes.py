@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from tests.support.db import FUTURE, PAST, ROOT, need
+from tests.support.db import FUTURE, PAST
+from tests.support.machine import ROOT, need
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
 RECIPES = dict(re.findall(r"^## (.*?)\n.*?^```\w+\n(.*?)^```", PAGE, re.M | re.S))

@@ -1,69 +1,16 @@
-"""doctor, and the supervisor's HTTP listener."""
+"""The supervisor's HTTP listener."""
 
-import http.client
 import json
 from urllib.parse import quote
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from pgttl._connection import label
-from pgttl.cli._server import free_port
-from tests.support.db import stays, wait_for
+from tests.support.listener import TOKEN, Listener
+from tests.support.server import free_port
+from tests.support.waiting import stays, wait_for
 
 NAME = 'odd "name"\\/\nç'
-TOKEN = {"Authorization": "Bearer open-sesame"}
-
-
-def test_doctor_names_an_unindexed_foreign_key(db):
-    db.table()
-    db("CREATE TABLE child (n int, id int REFERENCES t)")
-    db.declare()
-    db(db.findings()["unindexed_foreign_key"].remedy)
-    assert set(db.findings()) == {"no_driver"}
-
-
-def test_doctor_names_an_index_that_the_planner_passes_over(db):
-    db.table(later=5000)
-    db.declare()
-    db("CREATE INDEX mine ON t (expires_at); ANALYZE t")
-    db(db.findings()["unused_index"].remedy)
-    assert set(db.findings()) == {"no_driver"}
-
-
-def test_doctor_names_a_broken_policy_and_a_missing_grant(db):
-    db.table()
-    db.declare()
-    db("DROP TABLE t; REVOKE ALL ON FUNCTION pgttl.plus FROM PUBLIC")
-    found = db.findings()
-    assert ("was dropped" in found["broken"].problem, found["broken"].policy) == (True, "t")
-    db(found["missing_grant"].remedy)
-    assert "missing_grant" not in db.findings()
-
-
-def test_doctor_names_an_old_snapshot(db):
-    old = db.session()
-    old("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-    assert "old_snapshot" not in db.findings()
-    db("DO $$ BEGIN FOR i IN 1..10100 LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$")
-    assert f"session {old.pid}" in wait_for(lambda: db.findings().get("old_snapshot")).problem
-
-
-class Listener:
-    def __init__(self, db, *options, **keywords):
-        self.port = free_port()
-        self.supervisor = db.supervise("--listen", f"127.0.0.1:{self.port}", *options, **keywords)
-
-    def ask(self, path, body=None, headers=TOKEN):
-        client = http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
-        client.request("GET" if body is None else "POST", path, body, headers)
-        with client.getresponse() as response:
-            return response.status, response.read().decode()
-
-    def metrics(self, **labels):
-        families = text_string_to_metric_families(self.ask("/metrics")[1])
-        samples = [sample for family in families for sample in family.samples]
-        return {s.name: s.value for s in samples if s.labels.items() >= labels.items()}
 
 
 @pytest.fixture
@@ -151,3 +98,13 @@ def test_the_policy_routes_have_only_the_supervisors_rights(served):
     listener = Listener(served, dsn=driver.dsn, env={"PGTTL_TOKEN": "open-sesame"})
     path = f"/policies/{quote(NAME, safe='')}"
     assert (listener.ask(path)[0], listener.ask(path, '{"paused": true}')[0]) == (200, 403)
+
+
+def test_a_request_that_fits_no_route_is_refused_in_json_and_logs_nothing(served):
+    listener = Listener(served, env={"PGTTL_TOKEN": "open-sesame"})
+    for path, body in (("/", None), ("/metrics/", None), ("/policies", None), ("/healthz", "{}")):
+        assert listener.ask(path, body) == (404, '{"error": "no such route"}')
+    assert listener.ask("/policies/t", "{}", TOKEN | {"Content-Length": "two"})[0] == 411
+    assert {entry["event"] for entry in listener.supervisor.log()} <= {
+        "leading", "settled", "held up",
+    }  # fmt: skip
