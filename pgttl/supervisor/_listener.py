@@ -11,6 +11,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from socketserver import ThreadingMixIn
+from typing import Any
+from urllib.parse import urlsplit
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from werkzeug import Request
@@ -33,6 +35,11 @@ class _Handler(WSGIRequestHandler):
 
     def log_message(self, format: str, *args: object) -> None:
         """A scrape is not an event."""
+
+    def get_environ(self) -> dict[str, Any]:
+        """A proxy may send the whole URL, all of which wsgiref would take for the path."""
+        self.path = urlsplit(self.path)._replace(scheme="", netloc="", fragment="").geturl()
+        return super().get_environ()
 
     def get_stderr(self) -> io.StringIO:
         """The real one is the log, where each line is an event."""
