@@ -96,7 +96,8 @@ def test_a_large_tables_indexes_are_built_concurrently(db, apply):
     db("TRUNCATE t")
     fill_past_8_mb(db)
     done = apply(FILE)
-    assert (done.stderr.count("CREATE INDEX CONCURRENTLY"), len(built(db))) == (2, 2)
+    assert done.stderr.count("CREATE INDEX CONCURRENTLY") == 2
+    assert len(built(db)) == 2
     assert db.run() == 1
 
 

@@ -25,12 +25,16 @@ def test_once_prints_one_json_object_and_logs_only_work(db):
     first, second = (cli("run", "--once", "--dsn", db.dsn) for _ in range(2))
     report = json.loads(first.stdout)
     assert list(report) == ["success", "settled", "next_deadline", "policies"]
-    assert (first.returncode, report["success"], report["settled"]) == (0, True, 2)
+    assert first.returncode == 0
+    assert report["success"] is True
+    assert report["settled"] == 2
     assert db.one("SELECT expires_at = %s FROM t", report["next_deadline"])
     assert [(p["policy"], p["settled"], p["state"]) for p in report["policies"]] == [("t", 2, "ok")]
     (line,) = first.stderr.splitlines()
     assert 'policy="t" rows=2' in line
-    assert (second.returncode, json.loads(second.stdout)["settled"], second.stderr) == (0, 0, "")
+    assert second.returncode == 0
+    assert json.loads(second.stdout)["settled"] == 0
+    assert second.stderr == ""
     wait_for(lambda: db.count("pg_stat_activity WHERE datname = current_database()") == 1)
 
 
@@ -42,7 +46,8 @@ def test_once_exits_1_on_a_failure(db, trouble):
     db(trouble)
     done = cli("run", "--once", "--dsn", db.dsn)
     report = json.loads(done.stdout)
-    assert (done.returncode, report["success"]) == (1, False)
+    assert done.returncode == 1
+    assert report["success"] is False
     assert report["policies"][0]["error"]
 
 
@@ -73,7 +78,8 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(db):
     db.declare(name="Zoë", only_when="id = 1")
     for command in ("status", "preview", "explain", "pause", "resume"):
         done = cli(command, "--dsn", db.dsn, env=os.environ | {"PYTHONIOENCODING": "ascii"})
-        assert (done.returncode, r"Zo\xeb" in done.stdout or "Zoë" in done.stdout) == (0, True)
+        assert done.returncode == 0
+        assert r"Zo\xeb" in done.stdout or "Zoë" in done.stdout
 
 
 def test_pause_and_resume(db):
@@ -98,7 +104,8 @@ def test_pause_and_resume(db):
 def test_a_wrong_dsn_is_one_line_with_no_password(server, command, dsn, code, said):
     done = cli(*command.split(), "--dsn", dsn.format(port=server.port, closed=free_port()))
     (line,) = done.stderr.splitlines()
-    assert (done.returncode, said in line) == (code, True)
+    assert done.returncode == code
+    assert said in line
     assert "s3cret" not in done.stdout + line
 
 
@@ -127,7 +134,8 @@ def test_other_errors_are_one_line_too(db, bare):
     ):
         done = cli(*arguments)
         (line,) = done.stderr.splitlines()
-        assert (done.returncode, said in line) == (1, True)
+        assert done.returncode == 1
+        assert said in line
     assert cli("run", "--listen", "nonsense").returncode == 2
 
 
@@ -166,4 +174,5 @@ def test_status_watch_follows_changes(db):
 @pytest.mark.slow
 def test_the_demo_shows_rows_expiring():
     done = cli("demo")
-    assert (done.returncode, done.stdout.count(" ttl  lag ")) == (0, 6)
+    assert done.returncode == 0
+    assert done.stdout.count(" ttl  lag ") == 6

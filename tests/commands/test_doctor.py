@@ -24,7 +24,8 @@ def test_doctor_names_a_broken_policy_and_a_missing_grant(db):
     db.declare()
     db("DROP TABLE t; REVOKE ALL ON FUNCTION pgttl.plus FROM PUBLIC")
     found = db.findings()
-    assert ("was dropped" in found["broken"].problem, found["broken"].policy) == (True, "t")
+    assert "was dropped" in found["broken"].problem
+    assert found["broken"].policy == "t"
     db(found["missing_grant"].remedy)
     assert "missing_grant" not in db.findings()
 

@@ -50,7 +50,9 @@ def test_each_batch_carries_a_message_and_can_be_dropped_by_origin(own_server):
     feed = slot(db, "wal2json")
     standby = own_server(standby_of=db.server)
     done = cli("run", "--origin", "--dsn", db.dsn)
-    assert (done.returncode, "GRANT EXECUTE ON FUNCTION" in done.stderr, db.count()) == (1, True, 3)
+    assert done.returncode == 1
+    assert "GRANT EXECUTE ON FUNCTION" in done.stderr
+    assert db.count() == 3
     db.superuser()(f"GRANT EXECUTE ON FUNCTION {FUNCTIONS} TO app")
     db.supervise("--origin").wait_for("settled")
     db("DELETE FROM t")
@@ -61,7 +63,8 @@ def test_each_batch_carries_a_message_and_can_be_dropped_by_origin(own_server):
 
     expiry, users = read()
     assert [change["kind"] for change in expiry] == ["delete", "delete", "message"]
-    assert (expiry[2]["prefix"], expiry[2]["transactional"]) == ("pgttl", True)
+    assert expiry[2]["prefix"] == "pgttl"
+    assert expiry[2]["transactional"] is True
     assert (
         json.loads(expiry[2]["content"]).items()
         >= {"origin": "ttl_expire", "policy": "t", "rows": 2}.items()
@@ -108,7 +111,8 @@ def test_a_subscriber_to_all_tables_is_warned_of_and_can_be_mended(own_server):
     assert "warning: publication everything carries pgttl's own tables" in install(source.dsn)
     source.superuser()("CREATE PUBLICATION application FOR TABLE t")
     source.declare()
-    assert (source.findings()["published"].severity, source.run()) == ("info", 1)
+    assert source.findings()["published"].severity == "info"
+    assert source.run() == 1
     assert stays(replica.ids) == [1]
 
     install(replica.dsn)

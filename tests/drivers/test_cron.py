@@ -44,7 +44,8 @@ def test_pg_cron_itself_fires_a_tick_in_both_modes_and_from_another_database(own
     for local in here:
         wait_for(lambda: local.count("cron.job_run_details WHERE status = 'succeeded'"))  # noqa: B023
         assert local.one("SELECT pgttl.unschedule_cron()")
-        assert (local.count("cron.job"), local.status().driver) == (0, None)
+        assert local.count("cron.job") == 0
+        assert local.status().driver is None
 
 
 @pytest.mark.slow

@@ -102,7 +102,8 @@ def test_on_a_standby_it_waits_and_starts_on_promotion(own_server):
     primary.declare()
     standby = own_server(standby_of=primary.server)
     supervisor = standby.supervise(role="standby")
-    assert (standby.status().state, standby.ids()) == ("stalled", [1])
+    assert standby.status().state == "stalled"
+    assert standby.ids() == [1]
     assert set(standby.findings()) == {"no_driver"}
     standby.server.tool("pg_ctl", "promote", "-w", "-D", standby.server.data)
     assert supervisor.wait_for("settled")["rows"] == 1
@@ -142,7 +143,8 @@ def test_behind_pgbouncer_in_transaction_mode_it_says_so_and_polls(db):
     wait_for(lambda: db.count("u") == 0)
     assert db.status().driver == "supervisor"
     assert db.count("pgttl._advisory_locks('leader')") == 0
-    assert (pooled.one("SHOW statement_timeout"), pooled.run()) == ("0", 0)
+    assert pooled.one("SHOW statement_timeout") == "0"
+    assert pooled.run() == 0
     assert cli("run", "--once", "--dsn", pooled.dsn).returncode == 0
 
 

@@ -56,10 +56,11 @@ def test_health_shows_a_database_that_is_down(served):
     down = f"host=127.0.0.1 port={free_port()} dbname=down"
     listener = Listener(served, "--dsn", down, env={"PGTTL_TOKEN": "open-sesame"})
     status, body = listener.ask("/healthz")
-    assert (status, json.loads(body)["databases"]) == (
-        503,
-        {label(served.dsn): "leading", label(down): "connecting"},
-    )
+    assert status == 503
+    assert json.loads(body)["databases"] == {
+        label(served.dsn): "leading",
+        label(down): "connecting",
+    }
     path = f"/policies/{quote(NAME, safe='')}"
     assert listener.ask(path)[0] == 400
     assert listener.ask(f"{path}?database={quote(label(served.dsn))}")[0] == 200
@@ -97,7 +98,8 @@ def test_the_policy_routes_have_only_the_supervisors_rights(served):
     driver = served.role("driver", "driver")
     listener = Listener(served, dsn=driver.dsn, env={"PGTTL_TOKEN": "open-sesame"})
     path = f"/policies/{quote(NAME, safe='')}"
-    assert (listener.ask(path)[0], listener.ask(path, '{"paused": true}')[0]) == (200, 403)
+    assert listener.ask(path)[0] == 200
+    assert listener.ask(path, '{"paused": true}')[0] == 403
 
 
 def test_a_request_that_fits_no_route_is_refused_in_json_and_logs_nothing(served):
@@ -108,3 +110,8 @@ def test_a_request_that_fits_no_route_is_refused_in_json_and_logs_nothing(served
     assert {entry["event"] for entry in listener.supervisor.log()} <= {
         "leading", "settled", "held up",
     }  # fmt: skip
+
+
+def test_a_request_may_give_the_whole_url_as_a_proxy_does(served):
+    listener = Listener(served)
+    assert listener.ask(f"http://127.0.0.1:{listener.port}/healthz?from=proxy")[0] == 200

@@ -203,7 +203,8 @@ def test_a_stray_notification_does_no_harm(db):
     for payload in ("", "write 99", "write x", "change " + "9" * 50, "yield", "'; DROP TABLE t"):
         db("SELECT pg_notify('pgttl', %s)", payload)
     supervisor.assert_quiet()
-    assert (db.ids(), len(supervisor.log())) == ([1], 1)
+    assert db.ids() == [1]
+    assert len(supervisor.log()) == 1
 
 
 def test_a_wake_up_touches_only_the_policy_concerned(db):
@@ -266,7 +267,8 @@ def test_rows_that_fall_due_with_no_write_are_named_and_wake_cures_it(db, cause)
                 "ALTER TABLE t ENABLE ALWAYS TRIGGER pgttl_1_insert,"
                 " ENABLE ALWAYS TRIGGER pgttl_1_update"
             )
-    assert (db.status().state, "Call pgttl.wake" in db.status().last_error) == ("stalled", True)
+    assert db.status().state == "stalled"
+    assert "Call pgttl.wake" in db.status().last_error
     db(db.findings()["overdue"].remedy)
     wait_for(lambda: db.ids() == [])
     assert db.status().state == "ok"

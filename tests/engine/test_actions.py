@@ -41,7 +41,9 @@ def test_a_row_that_is_still_due_is_rolled_back_and_failing(db, undone_by):
         undo = "UPDATE t SET expires_at = OLD.expires_at WHERE id = 1 AND pg_trigger_depth() = 1;"
         db.trigger("AFTER UPDATE", f"IF NEW.id = 1 THEN {undo} END IF; RETURN NULL;")
     db.declare(action="update", changes=f"expires_at = {later}, n = n + 1")
-    assert (db.run(), db.column("SELECT n FROM t ORDER BY id"), db.audited()) == (1, [0, 1], [2])
+    assert db.run() == 1
+    assert db.column("SELECT n FROM t ORDER BY id") == [0, 1]
+    assert db.audited() == [2]
     assert "still due" in db.one("SELECT message FROM pgttl.failures")
 
 
@@ -55,7 +57,8 @@ def test_archive_matches_columns_by_name(db):
           expires_at timestamptz, id bigint GENERATED ALWAYS AS IDENTITY (START 50))""")
     db.declare(action="archive", archive_to="kept")
     db("ALTER TABLE kept RENAME TO history")
-    assert (db.run(), db.ids()) == (2, [3])
+    assert db.run() == 2
+    assert db.ids() == [3]
     assert db.rows("SELECT id, twice, note FROM history ORDER BY 1") == [(1, 2, "x"), (2, 4, "x")]
 
 
@@ -75,7 +78,9 @@ def test_archive_never_loses_data(db, change, problem):
     db("CREATE TABLE kept (LIKE t)")
     db.declare(action="archive", archive_to="kept")
     db(change)
-    assert (db.run(), db.status().state, db.ids("ONLY t")) == (0, "broken", [1])
+    assert db.run() == 0
+    assert db.status().state == "broken"
+    assert db.ids("ONLY t") == [1]
     with refused(problem):
         db.declare(action="archive", archive_to="kept", name="again")
 
@@ -85,9 +90,12 @@ def test_a_row_that_the_archive_does_not_take_stays(db):
     db("CREATE TABLE kept (LIKE t INCLUDING INDEXES); INSERT INTO kept VALUES (2)")
     db.trigger("BEFORE INSERT", "RETURN CASE WHEN NEW.id <> 1 THEN NEW END;", table="kept")
     db.declare(action="archive", archive_to="kept")
-    assert (db.run(), db.ids(), db.count("pgttl.failures")) == (1, [1, 2], 2)
+    assert db.run() == 1
+    assert db.ids() == [1, 2]
+    assert db.count("pgttl.failures") == 2
     db("DROP TABLE kept")
-    assert (db.run(), db.status().state) == (0, "broken")
+    assert db.run() == 0
+    assert db.status().state == "broken"
 
 
 @pytest.mark.parametrize("key", ["", "ALTER TABLE t DROP CONSTRAINT t_pkey CASCADE"])
@@ -101,7 +109,9 @@ def test_call_hands_locked_rows_to_a_function_that_must_deal_with_each(db, key):
           UPDATE t SET expires_at = NULL WHERE id = 3 AND id IN (SELECT id FROM unnest(due));
           UPDATE t SET t = 1 WHERE id = 2 AND id IN (SELECT id FROM unnest(due)) $$""")
     db.declare(action="call", routine="purge", capture=["id"])
-    assert (db.run(), db.ids(), db.ids("child")) == (3, [1, 2, 3, 6], [1, 2, 6])
+    assert db.run() == 3
+    assert db.ids() == [1, 2, 3, 6]
+    assert db.ids("child") == [1, 2, 6]
     assert db.column("SELECT data -> 'id' FROM pgttl.audit ORDER BY 1") == [3, 4, 5]
     assert db.count("pgttl.failures") == 2
 
@@ -110,7 +120,9 @@ def test_a_held_row_stays_and_does_not_count_as_work(db):
     db.table(due=300)
     db(f"{HOLDS}; INSERT INTO holds SELECT id FROM t WHERE id < 250")
     db.declare(unless=f"{HELD} OR nullif(id, 300) < 0")
-    assert (db.run(), db.count(), db.one("SELECT pgttl.next_deadline()")) == (50, 250, None)
+    assert db.run() == 50
+    assert db.count() == 250
+    assert db.one("SELECT pgttl.next_deadline()") is None
     for call in ("expire_if_due('t', %s)", "expire_now('t', %s, 'why')"):
         assert db.one(f"SELECT pgttl.{call}", '{"id": 1}') == "held"
     db.supervise().assert_quiet()
@@ -140,7 +152,8 @@ def test_a_hold_that_is_not_yet_committed_holds(db):
     with lawyer.conn.transaction():
         lawyer("INSERT INTO holds VALUES (1)")
         assert db.run() == 1
-    assert (db.run(), db.ids()) == (0, [1])
+    assert db.run() == 0
+    assert db.ids() == [1]
 
 
 @pytest.mark.parametrize("stop_at_call", range(1, 4))
@@ -168,7 +181,8 @@ def test_forced_row_security_is_an_error_and_never_nothing_due(db):
     db.table(due=1)
     db.declare()
     db("ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
-    assert (db.run(), db.status().state) == (0, "broken")
+    assert db.run() == 0
+    assert db.status().state == "broken"
     for call in (
         "settle('t')",
         "next_deadline('t')",
@@ -186,7 +200,8 @@ def test_row_security_cannot_hide_a_hold(db):
     db(f"{HOLDS}; INSERT INTO holds VALUES (1)")
     db.declare(unless=HELD)
     db("ALTER TABLE holds ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
-    assert (db.run(), db.ids()) == (0, [1])
+    assert db.run() == 0
+    assert db.ids() == [1]
     assert "row-level security" in db.status().last_error
 
 
@@ -216,7 +231,8 @@ def test_drop_partition_takes_whole_partitions_and_never_the_default(db, kind, a
     db.trigger("BEFORE DELETE", "RAISE 'no row trigger fires';")
     db.declare(action="drop_partition", after="1 day", **arguments)
     assert db.one("SELECT due FROM pgttl.preview('t')") == 2
-    assert (db.run(), db.ids()) == (2, [-30, -4])
+    assert db.run() == 2
+    assert db.ids() == [-30, -4]
     audit = db.rows("SELECT key, action, data FROM pgttl.audit ORDER BY batch")
     assert [row[:2] for row in audit] == [
         ({"partition": f"public.{n}"}, "drop_partition") for n in ("older", "old")
@@ -274,10 +290,12 @@ def test_a_partition_that_cannot_be_dropped_stops_no_other(db):
     days(db)
     db("CREATE VIEW report AS SELECT * FROM older")
     db.declare(action="drop_partition")
-    assert (db.run(), db.ids()) == (1, [-30, -10, -4])
+    assert db.run() == 1
+    assert db.ids() == [-30, -10, -4]
     assert db.one("SELECT key FROM pgttl.failures") == {"partition": "public.older"}
     db("DROP VIEW report; SELECT pgttl.wake()")
-    assert (db.run(), db.status().state) == (1, "ok")
+    assert db.run() == 1
+    assert db.status().state == "ok"
 
 
 def test_drop_partition_refuses_what_it_cannot_honour(db):
@@ -304,7 +322,8 @@ def test_tasks_with_the_deadline_and_the_state_inside_json(db):
         action="update",
         changes="task = task || jsonb_build_object('state', 'Expired', 'modified', now())",
     )
-    assert (db.run(), db.run()) == (3, 0)
+    assert db.run() == 3
+    assert db.run() == 0
     after = db.column("SELECT task FROM t ORDER BY id")
     assert after[3:] == tasks[3:]
     assert all(task["state"] == "Expired" and task["modified"] > old for task in after[:3])
@@ -318,7 +337,8 @@ def test_a_pass_stops_at_exactly_max_rows_per_pass(db):
     )
     db.declare("t", "_expires_at", epoch_unit="ms")
     db.configure(max_rows_per_pass=10000)
-    assert (db.run(), db.run()) == (10000, 500)
+    assert db.run() == 10000
+    assert db.run() == 500
 
 
 @pytest.mark.parametrize(
@@ -356,7 +376,8 @@ def test_an_update_of_a_partition_gives_what_one_of_the_parent_would(db, value):
     with db.conn.transaction(force_rollback=True):
         expected = db.one(f"UPDATE t SET n = {value} RETURNING n")
     db.declare(action="update", changes=f"n = {value}, expires_at = NULL")
-    assert (db.run(), db.one("SELECT n FROM t")) == (1, expected)
+    assert db.run() == 1
+    assert db.one("SELECT n FROM t") == expected
 
 
 @pytest.mark.parametrize("kind", ["int", "text"])

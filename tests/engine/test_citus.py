@@ -58,7 +58,8 @@ def test_delete_with_its_audit_and_a_failing_row(db, spread):
     assert db.audited() == [n for n in range(1, 3001) if n != 77]
     assert db.rows("SELECT key, sqlstate FROM pgttl.failures") == [({"id": 77}, "23503")]
     db("DELETE FROM child; SELECT pgttl.wake()")
-    assert (db.settle(), db.status().state) == (1, "ok")
+    assert db.settle() == 1
+    assert db.status().state == "ok"
     assert db.one("SELECT pgttl.next_deadline() = min(expires_at) FROM t")
     assert db.one("""SELECT pgttl.expire_now('t', '{"id": 3001}', 'why')""") == "settled"
     assert db.count("pgttl.explain('t')") == 3
@@ -104,7 +105,9 @@ def test_each_deadline_type_declared_before_or_after_distribution(
     db(f"SELECT {SPREAD['distributed']}")
     if declared == "after":
         db.declare(**arguments)
-    assert (db.settle(), db.ids(), db.status().state) == (1, [2], "ok")
+    assert db.settle() == 1
+    assert db.ids() == [2]
+    assert db.status().state == "ok"
     db("INSERT INTO t VALUES (3, NULL); SELECT pgttl.drop_policy('t')")
 
 
@@ -113,7 +116,9 @@ def test_no_shard_loses_a_row_if_the_audit_fails(db):
     db(f"SELECT {SPREAD['distributed']}")
     db.declare()
     db("ALTER TABLE pgttl._batches ADD CONSTRAINT no CHECK (false)")
-    assert (db.run(), db.count(), db.status().state) == (0, 50, "failing")
+    assert db.run() == 0
+    assert db.count() == 50
+    assert db.status().state == "failing"
 
 
 @pytest.mark.parametrize("spread", SPREAD)
@@ -130,14 +135,16 @@ def test_a_renewal_in_flight_is_given_way_to(db, spread, ending, left):
     assert 1 in stays(db.ids)
     renewer(ending)
     wait_for(lambda: db.ids() == left)
-    assert (db.count("pgttl.failures"), supervisor.log("reconnecting")) == (0, [])
+    assert db.count("pgttl.failures") == 0
+    assert supervisor.log("reconnecting") == []
 
 
 def test_a_row_that_is_still_due_is_rolled_back(db):
     db.table(due=3)
     db(f"SELECT {SPREAD['distributed']}")
     db.declare(action="update", changes="expires_at = CASE id WHEN 2 THEN expires_at END")
-    assert (db.run(), db.one("SELECT key FROM pgttl.failures")) == (2, {"id": 2})
+    assert db.run() == 2
+    assert db.one("SELECT key FROM pgttl.failures") == {"id": 2}
 
 
 def test_what_citus_cannot_do_is_refused_or_broken_with_the_fix(db):
@@ -145,7 +152,8 @@ def test_what_citus_cannot_do_is_refused_or_broken_with_the_fix(db):
     db("CREATE TABLE kept (LIKE t); CREATE TABLE keyless (LIKE t)")
     db.declare(name="early", unless="id = 9", wake="poll")
     db(f"SELECT {SPREAD['distributed']}, create_distributed_table('keyless', 'id')")
-    assert (db.run(), db.status("early").state) == (0, "broken")
+    assert db.run() == 0
+    assert db.status("early").state == "broken"
     assert "use only_when" in db.status("early").last_error
     for arguments in (
         {"wake": "notify"},

@@ -45,5 +45,7 @@ def test_nothing_settles_in_a_session_that_skips_foreign_keys_and_events(db):
     for call in ("settle('t')", """expire_if_due('t', '{"id": 1}')"""):
         with refused("session_replication_role is replica"):
             replica(f"SELECT pgttl.{call}")
-    assert (replica.run(), db.ids(), db.status().state) == (0, [1], "failing")
+    assert replica.run() == 0
+    assert db.ids() == [1]
+    assert db.status().state == "failing"
     assert "session_replication_role" in db.status().last_error

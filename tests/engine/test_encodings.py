@@ -22,7 +22,8 @@ def test_a_database_in_another_encoding(bare, encoding, name):
     db(f"INSERT INTO {name} VALUES ('{name}', {PAST})")
     events = []
     wait_for(Consumer(db.dsn, "s", events.append).drain)
-    assert (events[0].policy, events[0].key) == (name, {"id": name})
+    assert events[0].policy == name
+    assert events[0].key == {"id": name}
 
 
 def test_a_consumer_loses_no_digit(db):

@@ -171,4 +171,5 @@ def test_prepare_transaction_is_refused_only_after_an_event_was_queued(own_serve
     db("SELECT pgttl.subscribe('s', emit_deletes => true)")
     with pytest.raises(psycopg.errors.FeatureNotSupported, match="NOTIFY"):
         db(script.format(2))
-    assert (db.ids(), db.audited()) == ([2], [1])
+    assert db.ids() == [2]
+    assert db.audited() == [1]

@@ -28,7 +28,8 @@ def test_a_referenced_row_fails_alone_and_goes_once_it_is_free(db, timing, drive
     db("DELETE FROM child")
     db.supervise()
     wait_for(lambda: db.ids() == [])
-    assert (db.status()[:2], db.audited()) == (("ok", 0), [1, 2, 3, 4, 5])
+    assert db.status()[:2] == ("ok", 0)
+    assert db.audited() == [1, 2, 3, 4, 5]
 
 
 def test_settle_leaves_the_callers_constraint_modes_alone(db):
@@ -50,7 +51,8 @@ def test_rows_behind_a_vetoed_page_go_and_the_supervisor_then_sleeps(db, how):
     db.configure(batch_size=100)
     while db.session().settle():
         pass
-    assert (db.ids(), db.audited()) == (list(range(1, 101)), list(range(101, 251)))
+    assert db.ids() == list(range(1, 101))
+    assert db.audited() == list(range(101, 251))
     assert db.count("pgttl.failures") == 100
     db.supervise().assert_quiet()
 
@@ -60,7 +62,9 @@ def test_what_a_vetoing_trigger_wrote_is_rolled_back(db):
     db("CREATE TABLE log (id int)")
     db.trigger("BEFORE DELETE", VETO.format(last=1, how="INSERT INTO log VALUES (1); RETURN NULL"))
     db.declare()
-    assert (db.run(), db.ids(), db.count("log")) == (1, [1], 0)
+    assert db.run() == 1
+    assert db.ids() == [1]
+    assert db.count("log") == 0
 
 
 def test_the_back_off_doubles_up_to_an_hour_and_follows_the_row(db):
@@ -89,7 +93,8 @@ def test_good_rows_do_not_starve_behind_more_failures_than_are_stored(db, failin
     db.declare(index=index)
     db.configure(retry_after="1 hour")
     assert db.run() == 10
-    assert (db.count("pgttl.failures"), db.status()[:2]) == (1000, ("failing", failing))
+    assert db.count("pgttl.failures") == 1000
+    assert db.status()[:2] == ("failing", failing)
     db.supervise().assert_quiet()
     db("DROP FUNCTION test_trigger CASCADE; SELECT pgttl.wake()")
     wait_for(lambda: db.status()[:3] == ("ok", 0, failing + 10), 60)
@@ -108,7 +113,8 @@ def test_a_new_row_behind_too_many_failures_is_on_time(db):
 def test_a_guard_that_raises_on_one_row_stops_no_other(db):
     db.table(due=5)
     db.declare(unless="10 / (id - 2) = 10")
-    assert (db.run(), db.ids()) == (3, [2, 3])
+    assert db.run() == 3
+    assert db.ids() == [2, 3]
     assert db.rows("SELECT key, sqlstate FROM pgttl.failures") == [({"id": 2}, "22012")]
     db.supervise().assert_quiet()
 
@@ -120,7 +126,9 @@ def test_a_missing_replica_identity_is_one_error_with_the_remedy(db, published):
     db(f"ALTER TABLE t REPLICA IDENTITY NOTHING; CREATE PUBLICATION p FOR TABLE {published}")
     db.declare()
     db.notices.clear()
-    assert (db.run(), len(db.notices), db.status()[:2]) == (0, 1, ("failing", 0))
+    assert db.run() == 0
+    assert len(db.notices) == 1
+    assert db.status()[:2] == ("failing", 0)
     assert "REPLICA IDENTITY using ALTER TABLE" in db.status().last_error
     with refused("replica identity"):
         db.settle()
@@ -154,7 +162,9 @@ def test_batches_shrink_until_they_fit_statement_timeout(db, drive):
             getattr(limited, drive, int)()
         if not db.count():
             break
-    assert (db.count(), len(db.audited()), db.count("pgttl.failures")) == (0, 120, 0)
+    assert db.count() == 0
+    assert len(db.audited()) == 120
+    assert db.count("pgttl.failures") == 0
 
 
 def test_a_row_that_alone_overruns_statement_timeout_is_reported(db):
@@ -186,4 +196,6 @@ def test_a_cascade_of_a_million_children(db):
     db("ALTER TABLE child ADD FOREIGN KEY (id) REFERENCES t ON DELETE CASCADE")
     db.declare()
     db.supervise().wait_for("settled", seconds=60)
-    assert (db.count(), db.count("child"), db.audited()) == (0, 0, [1, 2, 3])
+    assert db.count() == 0
+    assert db.count("child") == 0
+    assert db.audited() == [1, 2, 3]

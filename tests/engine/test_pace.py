@@ -140,7 +140,9 @@ def test_nothing_goes_outside_the_run_window(db):
     window = f"to_char({FUTURE}, 'HH24:MI-') || to_char({FUTURE} + '1 h', 'HH24:MI')"
     db.configure(run_window=db.one(f"SELECT {window}"))
     db.supervise().assert_quiet()
-    assert (db.run(), db.settle(), db.status().overdue_by) == (0, 0, None)
+    assert db.run() == 0
+    assert db.settle() == 0
+    assert db.status().overdue_by is None
     assert db.one(f"SELECT pgttl.next_deadline() BETWEEN now() + '58 min' AND {FUTURE}")
     db.configure(
         run_window=db.one(f"SELECT to_char({PAST}, 'HH24:MI-') || to_char({FUTURE}, 'HH24:MI')")
@@ -165,6 +167,7 @@ def test_batches_wait_for_a_lagging_replica(own_server):
     wait_for(lambda: admin.one("SELECT replay_lag > '500 ms' FROM pg_stat_replication"))
     admin("GRANT pg_read_all_stats TO app")
     assert "further behind" in supervisor.wait_for("held up", 2)["reason"]
-    assert (db.count(), "further behind" in db.status().last_error) == (5, True)
+    assert db.count() == 5
+    assert "further behind" in db.status().last_error
     standby("SELECT pg_wal_replay_resume()")
     wait_for(lambda: standby.count() == 0)

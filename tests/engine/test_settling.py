@@ -63,7 +63,9 @@ def test_a_row_renewed_between_the_pick_and_the_change_lives(db):
     latch.reached()
     db(f"UPDATE t SET expires_at = {FUTURE} WHERE id = 2")
     latch.open()
-    assert (sweep.result(), db.ids(), db.audited()) == (1, [2], [1])
+    assert sweep.result() == 1
+    assert db.ids() == [2]
+    assert db.audited() == [1]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,9 @@ def test_a_cancelled_sweep_leaves_the_work_to_another_connection(db):
     with pytest.raises(psycopg.errors.QueryCanceled):
         sweep.result()
     latch.open()
-    assert (db.run(), db.count(), len(db.audited())) == (200, 0, 300)
+    assert db.run() == 200
+    assert db.count() == 0
+    assert len(db.audited()) == 300
     assert first.one("SELECT 1") == 1
 
 
@@ -135,10 +139,13 @@ def test_settle_is_one_batch_that_rolls_back_with_its_caller(db):
     db.table(due=150)
     db.declare()
     with db.conn.transaction(force_rollback=True):
-        assert (db.settle(), len(db.audited())) == (100, 100)
+        assert db.settle() == 100
+        assert len(db.audited()) == 100
         assert db.one("SHOW lock_timeout") == "0"
         assert db.session().run() == 50
-    assert (db.count(), len(db.audited()), db.status().settled_total) == (100, 50, 50)
+    assert db.count() == 100
+    assert len(db.audited()) == 50
+    assert db.status().settled_total == 50
 
 
 def test_idle_passes_read_a_handful_of_buffers_under_generic_plans(db):
@@ -196,7 +203,9 @@ def test_one_policys_backlog_does_not_delay_anothers_deadline(db):
     db.configure(max_rows_per_second=1000)
     assert db.run() == 2002
     order = db.column("SELECT policy FROM pgttl.batches ORDER BY batch")
-    assert (order[1], order.count("u"), order[-1]) == ("u", 2, "t")
+    assert order[1] == "u"
+    assert order.count("u") == 2
+    assert order[-1] == "t"
 
 
 def test_time_limit_ends_a_pass_between_batches(db):

@@ -32,7 +32,8 @@ def test_any_key_or_none(db, columns, values, key):
     db(f"CREATE UNLOGGED TABLE t (expires_at timestamptz, {columns})")
     db(f"INSERT INTO t VALUES ({PAST}, {values})")
     db.declare()
-    assert (db.run(), db.column("SELECT key FROM pgttl.audit")) == (1, [key])
+    assert db.run() == 1
+    assert db.column("SELECT key FROM pgttl.audit") == [key]
     assert db.one("SELECT audit FROM pgttl.policies") == ("keys" if key else "counts")
 
 
@@ -91,7 +92,9 @@ def test_a_foreign_partition_breaks_a_policy_and_refuses_a_new_one(db):
     db(f"CREATE TABLE near PARTITION OF t DEFAULT; INSERT INTO t VALUES (1, {PAST})")
     db.declare()
     db("CREATE FOREIGN TABLE away PARTITION OF t FOR VALUES IN (2) SERVER far")
-    assert (db.run(), db.status().state, db.ids("near")) == (0, "broken", [1])
+    assert db.run() == 0
+    assert db.status().state == "broken"
+    assert db.ids("near") == [1]
     with refused("foreign table public.away as a child"):
         db.declare(name="another")
 
@@ -107,7 +110,8 @@ def test_partitions_may_come_and_go(db):
     wait_for(lambda: db.ids() == [2])
     db("ALTER TABLE t DETACH PARTITION a")
     wait_for(lambda: db.one("SELECT expires_at < now() FROM a"))
-    assert (db.run(), db.ids("a")) == (0, [2])
+    assert db.run() == 0
+    assert db.ids("a") == [2]
 
 
 def test_an_update_may_move_a_row_to_another_partition(db):
@@ -118,7 +122,9 @@ def test_an_update_may_move_a_row_to_another_partition(db):
     )
     db(f"INSERT INTO t VALUES (1, 'open', {PAST}), (2, 'open', {FUTURE})")
     db.declare(only_when="state = 'open'", action="update", changes="state = 'closed'")
-    assert (db.run(), db.ids("a"), db.ids("b")) == (1, [2], [1])
+    assert db.run() == 1
+    assert db.ids("a") == [2]
+    assert db.ids("b") == [1]
 
 
 def test_a_key_that_matches_rows_of_two_children_expires_neither(db):
@@ -161,7 +167,8 @@ def test_the_users_index_is_reused_where_it_fits(db, index, only_when, fits):
 def test_an_applications_expression_index_is_reused(db):
     db("CREATE TABLE t (doc jsonb); CREATE INDEX ON t (((doc ->> 'exp')::bigint))")
     db.declare("t", "(doc->>'exp')::bigint", epoch_unit="s")
-    assert (built(db), db.status().state) == ([], "ok")
+    assert built(db) == []
+    assert db.status().state == "ok"
 
 
 def test_uninstall_leaves_the_users_schema_as_it_was(bare):
@@ -196,7 +203,8 @@ def test_an_index_passes_to_the_policy_that_still_walks_it(db):
     db.declare(name="first")
     db.declare(name="second", after="1 day")
     db("SELECT pgttl.drop_policy('first')")
-    assert (len(built(db)), db.status("second").state) == (1, "ok")
+    assert len(built(db)) == 1
+    assert db.status("second").state == "ok"
     db.declare(name="second", only_when="id > 0", replace=True)
     assert ["WHERE (id > 0)" in index for index in built(db)] == [True]
     db("SELECT pgttl.drop_policy('second')")
@@ -210,7 +218,10 @@ def test_a_large_table_waits_for_its_index(db, create, concurrently):
     db.declare()
     statements = re.findall(r"^(.*);$", db.notices[-1], re.M)
     assert sum("CREATE INDEX CONCURRENTLY" in s for s in statements) == concurrently
-    assert (db.status().state, db.run(), db.settle(), built(db)) == ("needs_index", 0, 0, [])
+    assert db.status().state == "needs_index"
+    assert db.run() == 0
+    assert db.settle() == 0
+    assert built(db) == []
     assert db.findings()["missing_index"].remedy.split(";\n") == [
         *statements[:-1],
         statements[-1] + ";",
@@ -250,9 +261,12 @@ def test_an_index_too_new_for_the_planner_counts(db):
 def test_reuse_never_builds(db):
     db.table(due=2)
     db.declare(index="reuse", only_when="id = 1")
-    assert (db.status().state, built(db)) == ("needs_index", [])
+    assert db.status().state == "needs_index"
+    assert built(db) == []
     db("CREATE INDEX ON t (expires_at)")
-    assert (db.run(), db.ids(), built(db)) == (1, [2], [])
+    assert db.run() == 1
+    assert db.ids() == [2]
+    assert built(db) == []
 
 
 @pytest.mark.parametrize("create", [PLAIN, PARTITIONED])
@@ -264,7 +278,8 @@ def test_none_sweeps_the_heap_and_polls(db, create, drive):
         " FROM generate_series(1, 9000) n"
     )
     db.declare(index="none")
-    assert (db.one("SELECT wake FROM pgttl.policies"), built(db)) == ("poll", [])
+    assert db.one("SELECT wake FROM pgttl.policies") == "poll"
+    assert built(db) == []
     assert sum(iter(getattr(db, drive), 0)) == 4500
     assert db.one("SELECT count(*), bool_and(id % 2 = 1) FROM t") == (4500, True)
 
@@ -284,7 +299,8 @@ def test_rows_without_a_deadline_are_kept_and_counted(db):
         oldest,
         ["falls on public.child"],
     )
-    assert (db.run(), db.ids()) == (3, [-1, 1, 5, 6, 7])
+    assert db.run() == 3
+    assert db.ids() == [-1, 1, 5, 6, 7]
 
 
 def test_a_case_insensitive_key(db):

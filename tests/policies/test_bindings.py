@@ -34,7 +34,9 @@ def test_a_guard_keeps_its_meaning(held, bare, change):
     held.declare(unless=GUARD, replace=True)  # as each deployment does
     restore(held, bare, "plain")
     for db in (held, bare):
-        assert (db.ids("live"), db.run(), db.ids()) == ([1], 1, [1])
+        assert db.ids("live") == [1]
+        assert db.run() == 1
+        assert db.ids() == [1]
 
 
 def test_declaring_again_says_when_the_same_words_would_now_mean_something_else(held):
@@ -42,7 +44,8 @@ def test_declaring_again_says_when_the_same_words_would_now_mean_something_else(
     held("ALTER TABLE holds ADD id int")
     held.declare(unless=GUARD, after="1 minute", replace=True)
     assert "would be read differently today" in held.notices[0]
-    assert (held.run(), held.ids()) == (1, [1])
+    assert held.run() == 1
+    assert held.ids() == [1]
 
 
 def test_changes_keep_their_meaning(held):
@@ -85,7 +88,9 @@ def test_a_name_that_passes_to_another_object_breaks_the_policy(held, new_db, sw
         changer(swap)
     if when == "not the owner":
         changer("GRANT SELECT ON holds TO app")
-    assert (db.run(), db.ids(), db.status().state) == (0, [1, 2], "broken")
+    assert db.run() == 0
+    assert db.ids() == [1, 2]
+    assert db.status().state == "broken"
     assert SWAPS[swap] in db.status().last_error
 
 
@@ -93,7 +98,8 @@ def test_declaring_again_accepts_the_new_table(held):
     held.declare(unless=GUARD)
     held("DROP TABLE holds; CREATE TABLE holds AS SELECT 2 AS doc_id")
     held.declare(unless=GUARD)
-    assert (held.run(), held.ids()) == (1, [2])
+    assert held.run() == 1
+    assert held.ids() == [2]
     held("SELECT pgttl.drop_policy('t')")
     assert held.count("pg_statistic_ext") == 0
 
@@ -112,7 +118,9 @@ def test_a_swap_that_commits_while_a_batch_waits_is_seen(held):
 def test_a_guard_that_reads_its_own_table_does_not_follow_the_name(held):
     held.declare(unless="id = (SELECT min(id) FROM t AS x)")
     held("ALTER TABLE t RENAME TO old; CREATE TABLE t AS SELECT 0 AS id")
-    assert (held.run(), held.ids("old"), held.status().state) == (0, [1, 2], "broken")
+    assert held.run() == 0
+    assert held.ids("old") == [1, 2]
+    assert held.status().state == "broken"
 
 
 def test_the_literal_now_goes_on_meaning_now(db):
@@ -153,7 +161,9 @@ def test_a_live_view_and_the_policy_agree_on_citext_also_after_a_restore(caseles
     caseless("SELECT pgttl.create_live_view('t', 'live')")
     restore(caseless, bare, "plain")
     for db in (caseless, bare):
-        assert (db.ids("live"), db.run(), db.ids()) == ([1], 2, [1])
+        assert db.ids("live") == [1]
+        assert db.run() == 2
+        assert db.ids() == [1]
 
 
 @pytest.mark.parametrize(
@@ -171,10 +181,13 @@ def test_a_dump_without_the_archive_breaks_that_policy_alone(db, bare):
     db.declare(action="archive", archive_to="kept")
     db.declare("u")
     restore(db, bare, "plain", "-T", "kept")
-    assert (bare.run(), bare.ids(), bare.status().state) == (1, [1], "broken")
+    assert bare.run() == 1
+    assert bare.ids() == [1]
+    assert bare.status().state == "broken"
     bare("CREATE TABLE kept (LIKE t)")
     bare.declare(action="archive", archive_to="kept")
-    assert (bare.run(), bare.ids("kept")) == (1, [1])
+    assert bare.run() == 1
+    assert bare.ids("kept") == [1]
 
 
 def test_an_archive_is_followed_through_a_rename_and_a_restore(db, bare):
@@ -184,7 +197,9 @@ def test_an_archive_is_followed_through_a_rename_and_a_restore(db, bare):
     db("ALTER TABLE kept RENAME TO attic; CREATE TABLE kept (LIKE t)")
     restore(db, bare, "plain")
     assert bare.one("SELECT archive_to::text FROM pgttl.policies") == "attic"
-    assert (bare.run(), bare.ids("attic"), bare.ids("kept")) == (1, [1], [])
+    assert bare.run() == 1
+    assert bare.ids("attic") == [1]
+    assert bare.ids("kept") == []
 
 
 @pytest.mark.parametrize(

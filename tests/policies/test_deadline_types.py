@@ -97,10 +97,8 @@ def test_extreme_values_raise_nowhere_in_any_session(db, name):
             len(always),
             1 + len(never),
         )
-        assert (db.count("live"), db.one("SELECT state FROM pgttl.status") != "broken") == (
-            1 + len(never),
-            True,
-        )
+        assert db.count("live") == 1 + len(never)
+        assert db.one("SELECT state FROM pgttl.status") != "broken"
     supervisor = db.supervise()
     wait_for(lambda: db.count() == 1 + len(never))
     assert db.one("SELECT pgttl.next_deadline() IS NULL")
@@ -122,7 +120,8 @@ def test_a_timestamp_in_utc_goes_the_same_from_any_zone(db, zone):
     with refused("needs a time_zone", hint="time_zone => 'UTC'"):
         db.declare()
     db.declare(time_zone="UTC")
-    assert (db.run(), db.ids()) == (1, [1])
+    assert db.run() == 1
+    assert db.ids() == [1]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +161,8 @@ def test_next_deadline_agrees_with_the_sweep_across_months_and_clock_changes(
     assert db.one("SELECT pgttl.next_deadline() = %s", due_at)
     db("SET TimeZone = 'UTC'")
     assert db.settle_at(db.one("SELECT %s::timestamptz - interval '1 us'", due_at)) == 0
-    assert (db.settle_at(due_at), db.audited()) == (1, [1])
+    assert db.settle_at(due_at) == 1
+    assert db.audited() == [1]
 
 
 @pytest.mark.parametrize(("scale", "wrong", "right"), [(1, "ms", "s"), (1000, "s", "ms")])

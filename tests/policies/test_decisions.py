@@ -87,7 +87,9 @@ def test_only_what_survives_a_rollback_wakes_the_supervisor(db):
 def test_rows_that_fell_due_with_no_driver_go_at_start_up(db):
     db(f"INSERT INTO t VALUES (1, {PAST}), (2, {FUTURE})")
     entry = db.supervise().wait_for("settled")
-    assert (entry["policy"], entry["rows"], expired(db)) == ("t", 1, [1])
+    assert entry["policy"] == "t"
+    assert entry["rows"] == 1
+    assert expired(db) == [1]
 
 
 def test_a_row_stays_open_and_owes_no_event_if_its_audit_fails(db):
@@ -95,11 +97,13 @@ def test_a_row_stays_open_and_owes_no_event_if_its_audit_fails(db):
     db(f"INSERT INTO t VALUES (1, {PAST})")
     db.trigger("BEFORE INSERT", "RAISE 'no audit today';", table="pgttl._batches")
     assert db.run() == 0
-    assert (expired(db), db.count("pgttl.events")) == ([], 0)
+    assert expired(db) == []
+    assert db.count("pgttl.events") == 0
     assert db.status()[:4] == ("failing", 0, 0, "no audit today")
     db("DROP FUNCTION test_trigger CASCADE")
     assert db.run() == 1
-    assert (db.status().state, db.count("pgttl.events")) == ("ok", 1)
+    assert db.status().state == "ok"
+    assert db.count("pgttl.events") == 1
 
 
 def test_the_last_of_101_rows_in_one_microsecond_passes_100_that_fail(db):
@@ -107,7 +111,8 @@ def test_the_last_of_101_rows_in_one_microsecond_passes_100_that_fail(db):
     db("ALTER TABLE t ADD CONSTRAINT stuck CHECK (status = 'open' OR id > 100)")
     db.configure(batch_size=100)
     assert db.run() == 1
-    assert (expired(db), db.status().failing_rows) == ([101], 100)
+    assert expired(db) == [101]
+    assert db.status().failing_rows == 100
     db("ALTER TABLE t DROP CONSTRAINT stuck")
     assert db.run() == 0
     db("SELECT pgttl.wake('t')")

@@ -67,13 +67,15 @@ def test_a_slip_is_refused_and_changes_nothing(db, arguments, problem):
     db("CREATE TEMP TABLE mine ()")
     with refused(problem):
         db.declare(**arguments)
-    assert (db.ids(), db.count("pgttl.policies")) == ([1, 2], 0)
+    assert db.ids() == [1, 2]
+    assert db.count("pgttl.policies") == 0
 
 
 def test_an_or_or_a_comment_cannot_widen_the_rule(db):
     db.table(due=3, later=2)
     db.declare(only_when="t.id = 1 OR id IN (2, 4) -- note", unless="id = 2 OR id = 5 -- note")
-    assert (db.run(), db.ids()) == (1, [2, 3, 4, 5])
+    assert db.run() == 1
+    assert db.ids() == [2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,9 @@ def test_replace_keeps_the_settings_and_the_pause(db):
     db.declare(after="1 day", paused=True)
     db.configure(batch_size=7)
     db.declare(replace=True)
-    assert (db.run(), db.settle(), db.status().state) == (0, 0, "paused")
+    assert db.run() == 0
+    assert db.settle() == 0
+    assert db.status().state == "paused"
     assert db.one("SELECT batch_size FROM pgttl.policies") == 7
     db("SELECT pgttl.resume('t')")
     assert db.run() == 1
@@ -150,7 +154,8 @@ def test_two_sessions_can_declare_the_same_policy_at_once(db):
         db.declare()
         second = db.in_background(other.declare)
         db.wait_until_blocked(other)
-    assert (second.result(), db.count("pgttl.policies")) == ("t", 1)
+    assert second.result() == "t"
+    assert db.count("pgttl.policies") == 1
 
 
 def test_declaring_does_not_queue_writers_behind_an_open_transaction(db):
@@ -181,7 +186,8 @@ def test_the_declarers_search_path_stays_with_the_policy(db):
     db.declare(unless="t.id IN (SELECT id FROM holds)")
     driver = db.session()
     driver("CREATE TEMP TABLE holds (id int)")
-    assert (driver.run(), db.ids()) == (1, [1])
+    assert driver.run() == 1
+    assert db.ids() == [1]
 
 
 def test_prepared_transactions_make_poll_the_default(own_server):

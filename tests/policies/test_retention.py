@@ -71,13 +71,17 @@ def test_doctor_names_a_value_that_a_check_forbids(db, kind, scope):
 
 def test_with_nothing_driving_status_is_stalled_and_doctor_fails(both):
     status = both.status("failed")
-    assert (status.state, status.driver, status.due_estimate) == ("stalled", None, 3)
+    assert status.state == "stalled"
+    assert status.driver is None
+    assert status.due_estimate == 3
     assert status.overdue_by >= timedelta(23)
     done = cli("doctor", "--dsn", both.dsn)
-    assert (done.returncode, "no_driver" in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert "no_driver" in done.stdout
     both.supervise()
     wait_for(lambda: both.count() == 4)
-    assert (both.status("failed").state, both.status().driver) == ("ok", "supervisor")
+    assert both.status("failed").state == "ok"
+    assert both.status().driver == "supervisor"
     assert cli("doctor", "--dsn", both.dsn).returncode == 0
 
 
@@ -88,7 +92,8 @@ def test_the_audit_trims_itself_and_the_total_stays(db):
     assert db.run() == db.count("pgttl.batches") == 250
     db.configure(audit_keep="1 us")
     db.run()
-    assert (db.count("pgttl.audit"), db.status().settled_total) == (0, 250)
+    assert db.count("pgttl.audit") == 0
+    assert db.status().settled_total == 250
 
 
 def test_an_idle_supervisor_trims_the_audit_of_a_dropped_policy(db):

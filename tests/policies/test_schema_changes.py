@@ -14,7 +14,9 @@ def test_a_policy_follows_its_table_through_a_swap(db):
     db.declare(unless="t.id = 2")
     db("CREATE SCHEMA attic; ALTER TABLE t RENAME TO old; ALTER TABLE old SET SCHEMA attic")
     db.table(due=2)
-    assert (db.run(), db.ids("attic.old"), db.ids()) == (1, [2], [1, 2])
+    assert db.run() == 1
+    assert db.ids("attic.old") == [2]
+    assert db.ids() == [1, 2]
     assert db.one("SELECT relation::text FROM pgttl.policies") == "attic.old"
 
 
@@ -29,7 +31,9 @@ def test_a_table_that_takes_the_name_while_a_batch_waits_is_untouched(db):
         db.wait_until_blocked(other)
     with pytest.raises(psycopg.errors.SerializationFailure, match="renamed or dropped"):
         batch.result()
-    assert (db.run(), db.ids("old"), db.ids()) == (2, [], [1, 2])
+    assert db.run() == 2
+    assert db.ids("old") == []
+    assert db.ids() == [1, 2]
 
 
 def test_a_new_table_with_a_dropped_ones_name_is_untouched(db):
@@ -39,7 +43,9 @@ def test_a_new_table_with_a_dropped_ones_name_is_untouched(db):
     db.declare("u")
     db("DROP TABLE t")
     db.table(due=1)
-    assert (db.run(), db.ids("u"), db.ids()) == (1, [], [1])
+    assert db.run() == 1
+    assert db.ids("u") == []
+    assert db.ids() == [1]
     assert "its table public.t was dropped" in db.status().last_error
     with refused("is broken"):
         db("""SELECT pgttl.expire_if_due('t', '{"id": 1}')""")
@@ -54,10 +60,13 @@ def test_a_column_that_takes_the_deadlines_name_expires_nothing(db, wake):
     db.supervise()
     db("ALTER TABLE t RENAME expires_at TO was; ALTER TABLE t RENAME created_at TO expires_at")
     db(f"INSERT INTO t VALUES (2, {FUTURE})")
-    assert (db.run(), db.ids(), db.status().state) == (0, [1, 2], "broken")
+    assert db.run() == 0
+    assert db.ids() == [1, 2]
+    assert db.status().state == "broken"
     assert "declared on (expires_at), now called (was)" in db.status().last_error
     db("ALTER TABLE t RENAME expires_at TO created_at; ALTER TABLE t RENAME was TO expires_at")
-    assert (db.status().state, db.run()) == ("ok", 0)
+    assert db.status().state == "ok"
+    assert db.run() == 0
 
 
 @pytest.mark.parametrize("column", ["scoped", "guarded", "changed", "captured"])
@@ -79,7 +88,8 @@ def test_changing_a_column_in_use_breaks_the_policy(db, column, change, cause):
     }  # fmt: skip
     db.declare(**arguments)
     db("ALTER TABLE t " + change.format(column))
-    assert (db.run(), db.status().state) == (0, "broken")
+    assert db.run() == 0
+    assert db.status().state == "broken"
     assert cause in db.status().last_error
     if cause == "renamed":
         db(f"ALTER TABLE t ADD {column} int DEFAULT 1")
@@ -92,7 +102,8 @@ def test_other_columns_and_the_key_may_change(db):
     db.table(due=1, extra=", note text")
     db.declare()
     db("ALTER TABLE t DROP note, ADD more int, ALTER id TYPE bigint; ALTER TABLE t RENAME id TO n")
-    assert (db.run(), db.one("SELECT key FROM pgttl.audit")) == (1, {"n": 1})
+    assert db.run() == 1
+    assert db.one("SELECT key FROM pgttl.audit") == {"n": 1}
 
 
 def test_with_notify_postgresql_guards_the_deadline_column(db):
@@ -128,7 +139,8 @@ def test_a_table_made_like_another_has_no_policy(db):
     db("CREATE TABLE t (id int, expires_at text)")
     db.declare()
     db("CREATE TABLE copy (LIKE t INCLUDING ALL); INSERT INTO copy VALUES (1, '2000-01-01')")
-    assert (db.run(), db.status().state) == (0, "ok")
+    assert db.run() == 0
+    assert db.status().state == "ok"
     db("SELECT pgttl._uninstall(true)")
     assert db.ids("copy") == [1]
 
@@ -141,12 +153,14 @@ def test_a_new_owner_takes_the_policy_over_by_declaring_it(db):
     first.run()
     first(f"INSERT INTO t VALUES (2, {PAST})")
     db.superuser()(f"ALTER TABLE t OWNER TO {second.user}")
-    assert (db.run(), db.status().state) == (0, "broken")
+    assert db.run() == 0
+    assert db.status().state == "broken"
     assert "no longer owns" in db.status().last_error
     second.declare()
     assert db.run() == 1
     assert second.one("SELECT owner, batch_size FROM pgttl.policies") == (second.user, 7)
-    assert (first.audited(), second.audited()) == ([1], [2])
+    assert first.audited() == [1]
+    assert second.audited() == [2]
     assert db.count(r"pg_indexes WHERE indexname LIKE 'pgttl\_%'") == 1
 
 
@@ -157,7 +171,8 @@ def test_a_dropped_index_or_disabled_trigger_is_repaired_by_declaring_again(db):
     db(f"DROP INDEX {index}; ALTER TABLE t DISABLE TRIGGER USER")
     assert {"missing_index", "disabled_trigger"} <= set(db.findings())
     db.declare()
-    assert (set(db.findings()), db.run()) == ({"no_driver"}, 1)
+    assert set(db.findings()) == {"no_driver"}
+    assert db.run() == 1
 
 
 @pytest.mark.parametrize("form", ["plain", "custom"])
@@ -179,4 +194,5 @@ def test_a_restore_without_owners_or_grants_falls_to_the_restorer(db, bare):
     bare(f"GRANT INSERT ON t TO {writer.user}")
     writer(f"INSERT INTO t VALUES (2, {PAST})")
     assert "updated" in install(bare.dsn)
-    assert (bare.run(), writer.count("pgttl.policies")) == (2, 0)
+    assert bare.run() == 2
+    assert writer.count("pgttl.policies") == 0

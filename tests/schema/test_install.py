@@ -94,7 +94,8 @@ def test_a_schema_that_is_too_new_is_refused(db, next_release):
     wait_for(lambda: "newer than this program" in str(running.log("reconnecting")))
     for command in ("run", "install", "status"):
         done = cli(command, "--dsn", db.dsn)
-        assert (done.returncode, "newer than this program" in done.stderr) == (1, True)
+        assert done.returncode == 1
+        assert "newer than this program" in done.stderr
 
 
 def test_uninstall_asks_for_force_and_leaves_the_rows(db):
@@ -102,7 +103,9 @@ def test_uninstall_asks_for_force_and_leaves_the_rows(db):
     owner.table(due=2)
     owner("SELECT pgttl.add_ttl_column('t', '1 day'), pgttl.create_live_view('t', 'live')")
     done = cli("uninstall", "--dsn", db.dsn)
-    assert (done.returncode, "--force" in done.stderr, db.count("pgttl.policies")) == (1, True, 1)
+    assert done.returncode == 1
+    assert "--force" in done.stderr
+    assert db.count("pgttl.policies") == 1
     assert cli("uninstall", "--force", "--dsn", db.dsn).returncode == 0
     owner("INSERT INTO t VALUES (3)")
     assert owner.ids() == [1, 2, 3]
@@ -130,7 +133,8 @@ def test_uninstall_takes_nothing_of_the_users(db, mine):
     db(f"SELECT pgttl.create_live_view('t', 'live'); {mine}")
     before = db.dump()
     done = cli("uninstall", "--force", "--dsn", db.dsn)
-    assert (done.returncode, db.dump()) == (1, before)
+    assert done.returncode == 1
+    assert db.dump() == before
     assert "mine" in done.stderr or "other objects depend" in done.stderr
 
 
@@ -165,7 +169,8 @@ def test_the_extension_keeps_its_data_in_dumps_and_through_an_update(movable_db,
             AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pgttl')
         UNION ALL SELECT unnest(extconfig)::regclass::text FROM pg_extension ORDER BY 1"""
     assert db.column(members) == fresh.column(members)
-    assert (stored(db), db.one("SELECT pgttl.version()")) == (before, "9.0.0")
+    assert stored(db) == before
+    assert db.one("SELECT pgttl.version()") == "9.0.0"
 
 
 @pytest.mark.slow
@@ -210,4 +215,6 @@ def test_policies_survive_pg_upgrade(own_server):
     assert_works(new)
     new.declare("users", only_when='"system_user" IS NULL')
     new("SELECT pgttl.resume()")
-    assert (new.run(), new.ids("users"), new.status("users").state) == (0, [1, 2], "ok")
+    assert new.run() == 0
+    assert new.ids("users") == [1, 2]
+    assert new.status("users").state == "ok"

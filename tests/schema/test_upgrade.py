@@ -134,18 +134,21 @@ def test_a_locked_table_leaves_its_policy_stale_until_a_driver_gets_to_it(old):
 def test_a_guard_that_had_already_lost_its_meaning_is_broken_and_stays_so(old):
     old.alice("ALTER TABLE holds ADD id serial")
     assert "now reads as naming (expires_at)" in install(old.db.dsn)
-    assert (old.db.run(), old.db.status().state) == (0, "broken")
+    assert old.db.run() == 0
+    assert old.db.status().state == "broken"
     with refused("now names another", hint="t.id"):
         old.alice.declare(unless="EXISTS (SELECT FROM holds WHERE doc_id = id)", replace=True)
     old.alice.declare(unless="EXISTS (SELECT FROM holds WHERE doc_id = t.id)", replace=True)
-    assert (old.db.run(), old.alice.ids()) == (0, [2, 3, 4])
+    assert old.db.run() == 0
+    assert old.alice.ids() == [2, 3, 4]
 
 
 def test_an_overload_that_was_planted_before_the_upgrade_is_not_bound(old):
     old.alice.declare(unless="format('%s', id) = '3'", replace=True)
     old.bob("CREATE FUNCTION format(text, int) RETURNS text RETURN 'planted'")
     assert "public.format(text,integer) may have captured a name" in install(old.db.dsn)
-    assert (old.db.run(), old.alice.ids()) == (0, [2, 3, 4])
+    assert old.db.run() == 0
+    assert old.alice.ids() == [2, 3, 4]
 
 
 def test_users_grants_survive(old):
@@ -221,7 +224,8 @@ def test_a_pass_that_the_old_release_saved_is_begun_again(bare, release):
     assert bare.settle() == 100
     bare("""UPDATE pgttl._progress SET saved_pass = saved_pass || '{"route_tid": {"odd": 1}}'""")
     install(bare.dsn)
-    assert (bare.run(), bare.audited()) == (400, list(range(1, 501)))
+    assert bare.run() == 400
+    assert bare.audited() == list(range(1, 501))
 
 
 def test_the_old_releases_consumer_goes_on_and_todays_works_before_the_upgrade(old, release):
@@ -239,7 +243,8 @@ consumer.run()"""
 
 def test_todays_supervisor_asks_for_the_upgrade(old):
     done = cli("run", "--dsn", old.db.dsn)
-    assert (done.returncode, "Run: pgttl install" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert "Run: pgttl install" in done.stderr
 
 
 class Traffic(threading.Thread):

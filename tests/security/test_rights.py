@@ -106,7 +106,8 @@ def test_private_objects_give_another_owner_nothing(db, alice):
     )
     with refused("is on another table|taken"):
         bob.declare("u", name="t", replace=True)
-    assert (alice.status().state, alice.ids()) == ("failing", [2, 3])
+    assert alice.status().state == "failing"
+    assert alice.ids() == [2, 3]
 
 
 def test_a_name_in_use_by_an_unseen_policy_is_refused(db, alice):
@@ -116,7 +117,8 @@ def test_a_name_in_use_by_an_unseen_policy_is_refused(db, alice):
         bob.declare("u", name="t", replace=True)
     bob("SELECT pgttl.subscribe('mine', emit_deletes => true)")
     alice(f"INSERT INTO t VALUES (7, {PAST})")
-    assert (alice.run(), bob.count("pgttl.events")) == (1, 0)
+    assert alice.run() == 1
+    assert bob.count("pgttl.events") == 0
 
 
 def test_a_policy_and_its_triggers_run_as_the_declarer_whoever_drives(db):
@@ -142,7 +144,8 @@ def test_an_expression_cannot_become_the_driver(db):
     alice = db.role("alice", "owner")
     alice.table(due=1)
     alice.declare(unless="set_config('role', 'none', true) IS NULL")
-    assert (db.run(), alice.ids()) == (0, [1])
+    assert db.run() == 0
+    assert alice.ids() == [1]
     alice("ALTER FUNCTION pgttl_owner_1.run_1 SECURITY INVOKER")
     assert "runner pgttl_owner_1.run_1 was dropped or altered" in db.status().last_error
 
@@ -157,7 +160,8 @@ def test_a_drivers_deferred_trigger_never_runs_as_the_declarer(db, alice):
     driver(
         "BEGIN; INSERT INTO bait DEFAULT VALUES; SELECT pgttl_owner_1.run_1('turn', '{}'); COMMIT"
     )
-    assert (driver.notices, alice.ids()) == ([driver.user], [2, 3])
+    assert driver.notices == [driver.user]
+    assert alice.ids() == [2, 3]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +176,8 @@ def test_a_drivers_memo_cannot_aim_a_policy_at_another_table(db, alice, more):
         'route_starts', ARRAY[0], 'route_ends', ARRAY[9], {more},
         'careful', false, 'last_lap', false, 'settled', 0, 'batches', 0)),
         'timer', false)""")
-    assert (alice.ids("other"), alice.ids()) == ([1], [2, 3])
+    assert alice.ids("other") == [1]
+    assert alice.ids() == [2, 3]
 
 
 def test_expiring_takes_the_right_to_make_the_change(db, alice):
@@ -208,7 +213,9 @@ def test_a_monitor_sees_no_row_value_in_an_error(db):
 def test_revoking_stops_a_roles_policies_until_it_is_granted_again(db, alice):
     alice(f"INSERT INTO t VALUES (7, {PAST})")
     db("SELECT pgttl.revoke_access(%s)", alice.user)
-    assert (db.run(), db.status().state, alice.audited()) == (0, "broken", [])
+    assert db.run() == 0
+    assert db.status().state == "broken"
+    assert alice.audited() == []
     db("SELECT pgttl.grant_access(%s, 'owner')", alice.user)
     assert db.run() == 1
     driver = db.role("driver", "driver", "monitor")
@@ -319,7 +326,8 @@ def test_install_takes_back_what_default_privileges_gave_in_a_restore(db, alice,
     assert "its grants were reset" in install(bare.dsn)
     assert "stray_grant" not in bare.findings()
     assert dict(bare.rows(GRANTS)).keys() == dict(db.rows(GRANTS)).keys() - {"_levels"}
-    assert (greedy.count("pgttl.audit"), greedy.count("pgttl.policies")) == (0, 0)
+    assert greedy.count("pgttl.audit") == 0
+    assert greedy.count("pgttl.policies") == 0
     for call in (
         "TABLE pgttl._batches", "SELECT pgttl.pause()", "SELECT pgttl._set_gate(1, 0)",
         "SELECT pgttl_owner_1.run_1('preview', '{}')", "CREATE TABLE pgttl.mine ()",
@@ -335,4 +343,5 @@ def test_after_a_restore_without_privileges_a_level_gives_an_owner_its_policies_
     install(bare.dsn)
     assert bare.status().state == "broken"
     bare("SELECT pgttl.grant_access(%s, 'owner')", alice.user)
-    assert (bare.status().state, bare.session(alice.user).audited()) == ("failing", [1])
+    assert bare.status().state == "failing"
+    assert bare.session(alice.user).audited() == [1]

@@ -39,6 +39,8 @@ def assert_works(db):
         INSERT INTO docs VALUES (5, '{{"at": "2000-01-01"}}')"""
     )
     wait_for(lambda: db.audited() == [1, 4, 5])
-    assert (db.ids("live"), db.ids("kept"), db.status().settled_total) == ([3], [5], 2)
+    assert db.ids("live") == [3]
+    assert db.ids("kept") == [5]
+    assert db.status().settled_total == 2
     assert db.count("pgttl.failures") == 1
     db.declare(name="new", after="1 day")

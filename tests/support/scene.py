@@ -82,6 +82,8 @@ class Scene:
         db("SELECT pgttl.wake('logs')")
         wait_for(lambda: db.count("pgttl.audit") == 11)
         alice, bob = db.session(self.alice.user), db.session(self.bob.user)
-        assert (alice.ids(), alice.ids("live"), bob.ids("kept")) == ([2, 3, 4], [3, 4], [10, 11])
+        assert alice.ids() == [2, 3, 4]
+        assert alice.ids("live") == [3, 4]
+        assert bob.ids("kept") == [10, 11]
         assert bob.column("SELECT state FROM report") == ["ok"] * 3
         wait_for(lambda: "stale" not in db.findings())

@@ -31,7 +31,8 @@ def test_the_promises_hold_under_every_kind_of_fault(db, stack):
     need(db.has_extension("pg_cron"), "pg_cron")
     broken, rows, faults = Chaos(stack, 1, cron=True).run(20)
     assert broken == {}
-    assert (rows > 100, set(faults)) == (True, set(FAULTS))
+    assert rows > 100
+    assert set(faults) == set(FAULTS)
 
 
 @pytest.mark.parametrize("promise", BROKEN)

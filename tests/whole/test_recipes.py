@@ -72,7 +72,8 @@ def test_a_recipe_from_psql(db, tmp_path, title):
     script = tmp_path / "recipe.sql"
     script.write_text(f"{RECIPES[title]}\nINSERT INTO {rows};\nCALL pgttl.run();")
     printed = db.tool("psql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-f", script, db.dsn)
-    assert (printed.split()[-1], db.rows(query)) == (str(settled), expected)
+    assert printed.split()[-1] == str(settled)
+    assert db.rows(query) == expected
 
 
 DJANGO = """
@@ -122,7 +123,8 @@ def test_node_postgres(db):
     url = f"postgresql://app@127.0.0.1:{db.server.port}/{db.name}"
     env = os.environ | {"NODE_PATH": str(modules), "DATABASE_URL": url}
     printed = subprocess.check_output(["node", "-e", RECIPES["From Node.js"]], env=env, text=True)
-    assert (printed, db.ids()) == ("settled 2\n", [4])
+    assert printed == "settled 2\n"
+    assert db.ids() == [4]
 
 
 def test_the_python_consumer(db):
@@ -133,4 +135,5 @@ def test_the_python_consumer(db):
     db.run()
     names, sent = {}, []
     exec(source, names)
-    assert (names["consume"](db.dsn, sent.append), sorted(sent)) == (2, [1, 2])
+    assert names["consume"](db.dsn, sent.append) == 2
+    assert sorted(sent) == [1, 2]
