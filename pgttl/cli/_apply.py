@@ -13,7 +13,8 @@ from pgttl.cli._policy_file import Declaration
 from pgttl.cli._reports import progress_bars
 from pgttl.schema._releases import connect_installed
 
-_DEFAULTS = {"action": "delete", "audit": "keys", "index": "auto"}
+# The SQLSTATE of a notice that gives CREATE INDEX statements, which apply runs itself.
+_INDEXES_TO_BUILD = "TT001"
 _DECLARE = "SELECT pgttl._declare(%s::regclass, %s, %s, %s)"
 # A table's exact name works bare, as a column's does.
 _TABLE = """SELECT pgttl._name(pgttl._value_as_written(%s, format(
@@ -42,7 +43,7 @@ def _about(declaration: Declaration, key: str | None = None) -> Iterator[None]:
 
 def _resolve(conn: Connection, declaration: Declaration, path: str) -> Row:
     """create_policy's arguments, with each value that a cast can refuse checked under its key."""
-    given = _DEFAULTS | {"replace": True} | declaration.arguments
+    given = {"replace": True} | declaration.arguments
     for key in ("relation", "archive_to"):
         if key in given:
             with _about(declaration, key):
@@ -131,7 +132,7 @@ def apply(
     """A row per policy: what was done to it, or with `dry_run` would be."""
 
     def relay(notice: psycopg.errors.Diagnostic) -> None:
-        if "CREATE INDEX" not in (notice.message_primary or ""):  # those are built below
+        if notice.sqlstate != _INDEXES_TO_BUILD:
             say(notice.message_primary or "")
 
     with connect_installed(dsn) as conn:
