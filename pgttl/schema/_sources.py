@@ -50,16 +50,18 @@ class Sources:
 
     @property
     def migrations(self) -> dict[str, Path]:
-        return {path.stem: path for path in self._files("migrations")}
+        return {path.stem: path for path in sorted((self.root / "migrations").glob("*.sql"))}
 
-    def _files(self, folder: str) -> list[Path]:
-        return sorted((self.root / folder).glob("*.sql"))
+    @property
+    def load_order(self) -> list[str]:
+        lines = self._read("order.txt").splitlines()
+        return [line for line in lines if line and not line.startswith("#")]
 
     def _read(self, path: str | Path) -> str:
         return (self.root / path).read_text(encoding="utf-8")
 
     def _body(self) -> str:
-        code = "\n".join(map(self._read, [*self._files("internal"), *self._files("api")]))
+        code = "\n".join(map(self._read, self.load_order))
         routines, views = ",".join(_ROUTINE.findall(code)), ",".join(_PUBLIC_VIEW.findall(code))
         return "\n".join(
             [

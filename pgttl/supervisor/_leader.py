@@ -23,7 +23,7 @@ class Leader:
         self._stop = stop
         self._rank = rank
         self._heartbeat = heartbeat or math.inf
-        self._promised = now()
+        self._alarm_at = now()
         self._clock_offset = time.time() - now()
 
     def run(self) -> None:
@@ -33,9 +33,9 @@ class Leader:
     def _wait(self) -> bool:
         while not self._stop.is_set:
             wake_at = min(max(self._agenda.due_at(), now()), 1e11)
-            if abs(wake_at - self._promised) > 0.5:
-                self._session.promise(wake_at - now())
-                self._promised = wake_at
+            if abs(wake_at - self._alarm_at) > 0.5:
+                self._session.set_alarm(wake_at - now())
+                self._alarm_at = wake_at
             beat_at = self._session.link.used_at + self._heartbeat
             if not self._hear(set(self._session.hear(min(wake_at, beat_at) - now(), self._stop))):
                 break
@@ -45,8 +45,8 @@ class Leader:
                 self._agenda.hint(EVERY_POLICY, "change")
             if now() >= beat_at:
                 self._session.heartbeat(within=self._heartbeat)
-            # After a notification, the promise is brought forward before any work is begun.
-            if self._promised <= now() + 0.5:
+            # After a notification, the alarm is brought forward before any work is begun.
+            if self._alarm_at <= now() + 0.5:
                 return not self._stop.is_set
         return False
 

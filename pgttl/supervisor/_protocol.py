@@ -158,8 +158,8 @@ class Session:
         query = "SELECT pgttl._v1_follow(%s, %s::bigint[], %s)"
         return cast(Standing, self._ask(query, json.dumps(memo), list(heard), rank))
 
-    def promise(self, seconds: float) -> None:
-        self._ask("SELECT pgttl._v1_promise(%s)", seconds)
+    def set_alarm(self, seconds: float) -> None:
+        self._ask("SELECT pgttl._v1_set_alarm(%s)", seconds)
 
     def note_alive(self) -> None:
         self._ask("SELECT pgttl._v1_alive()")

@@ -55,7 +55,7 @@ BEGIN
         SELECT c.oid FROM pg_class AS c, pg_extension AS e
         WHERE e.extname = 'pgttl' AND c.relnamespace = 'pgttl'::regnamespace AND c.relkind IN ('r', 'S')
           AND starts_with(c.relname, '_')
-          AND c.relname NOT IN ('_migrations', '_installed', '_levels', '_drivers', '_requests', '_promise')
+          AND c.relname NOT IN ('_migrations', '_installed', '_levels', '_drivers', '_requests', '_alarm')
     LOOP
         PERFORM pg_extension_config_dump(relation, '');
     END LOOP;

@@ -14,6 +14,9 @@ ADD trigger_hash text,
 -- When a wait was set tells whether the clock has been put back since.
 ADD paused_at timestamptz;
 
+-- When the leader will act next. The promises are those of the manual.
+ALTER SEQUENCE pgttl._promise RENAME TO _alarm;
+
 ALTER TABLE pgttl._events ADD delayed_at timestamptz;
 
 -- The column archive_to stays, since a dump of the extension at 0.1.0 is loaded into these tables.

@@ -59,12 +59,12 @@ def next_release(tmp_path):
         "CREATE TABLE pgttl._more (id serial PRIMARY KEY);"
         " ALTER TABLE pgttl._progress ADD more int;"
     )
-    path = root / "api/010_policies.sql"
+    path = root / "api/pace.sql"
     text = path.read_text().replace(
         "resume(policy text DEFAULT NULL)", "resume(policy text DEFAULT NULL, more int DEFAULT 0)"
     )
     path.write_text(text.replace("FUNCTION pgttl.resume IS", "FUNCTION pgttl.resume(text, int) IS"))
-    (root / "internal/370_uninstall.sql").unlink()
+    (root / "api/uninstall.sql").write_text("")
     return Sources(root)
 
 

@@ -27,19 +27,18 @@ CHANGES = {
         ("    cascades text[]\n)", "    cascades text[], more int\n)"),
         ("cascades text[])\n$$", "cascades text[], more int)\n$$"),
     ],
-    "a new OUT parameter": [("OUT locked boolean\n", "OUT locked boolean, OUT more int\n")],
+    "a new OUT parameter": [("OUT filters boolean\n", "OUT filters boolean, OUT more int\n")],
     "a changed private view": [
         ("    p.id AS policy_id,\n    g.", "    0 AS more, p.id AS policy_id, g.")
     ],
     "a renamed private routine": [("pgttl._has_level(", "pgttl._holds_level(")],
+    "a changed private type": [("    can_veto boolean,", "    more int, can_veto boolean,")],
     "a renamed argument": [("level_name", "wanted_level")],
     "a changed trigger condition": [
         ("on_insert := concat_ws(' AND ',", "on_insert := concat_ws(' AND ', '1 = 1',")
     ],
     "a changed runner": [("pg_catalog, pg_temp AS %L", "pg_catalog, pg_temp COST 7 AS %L")],
-    "a changed live view": [
-        ("ELSE true END', pgttl._lapsed_sql", "ELSE 1 = 1 END', pgttl._lapsed_sql")
-    ],
+    "a changed live view": [("ELSE true END', due.lapsed", "ELSE 1 = 1 END', due.lapsed")],
 }
 
 

@@ -29,9 +29,12 @@ def test_plpgsql_check_finds_nothing(db):
     admin("CREATE EXTENSION plpgsql_check")
     # This COMMIT is meant to fail: its error tells whether the caller is in a transaction.
     meant = ("_first_transaction", 6, "error", "cannot commit while a subtransaction is active")
-    # Each caller of _query names the columns that it expects, and those are checked.
-    dynamic = ("_query", 5, "warning", "cannot determinate a result of dynamic SQL")
-    assert sorted(admin.rows(CHECK)) == [meant, dynamic]
+    # These call what they are given. Their callers, and the routines that they reach, are checked.
+    dispatchers = {"_query", "_action_named", "_compile_action", "_prepare_action"}
+    found = admin.rows(CHECK)
+    dynamic = [row for row in found if row[3] == "cannot determinate a result of dynamic SQL"]
+    assert {row[0] for row in dynamic} == dispatchers
+    assert [row for row in found if row not in dynamic] == [meant]
 
 
 def test_each_routine_is_defined_once_and_used():
@@ -39,7 +42,10 @@ def test_each_routine_is_defined_once_and_used():
     defined = re.findall(r"CREATE OR REPLACE (?:FUNCTION|PROCEDURE) pgttl\.(_\w+)", source)
     assert len(defined) == len(set(defined))
     callers = source + "".join(path.read_text() for path in (ROOT / "pgttl").rglob("*.py"))
-    assert [name for name in defined if len(re.findall(rf"pgttl\.{name}\b", callers)) < 2] == []
+    unused = [name for name in defined if len(re.findall(rf"pgttl\.{name}\b", callers)) < 2]
+    # An action's traits are found by its name.
+    actions = {f"_action_{path.stem}" for path in (ROOT / "sql/actions").glob("*.sql")}
+    assert set(unused) == actions - {"_action_all"}
 
 
 class Changes(Visitor):
@@ -87,8 +93,8 @@ ACTIONS = [
     {"action": "archive", "archive_to": "kept"},
     {"action": "call", "routine": "handle"},
 ]
-RANGED = """SELECT pgttl._change_sql(p, jsonb_populate_record(pgttl._open(p, 'ACCESS SHARE'),
-    '{"range_limit": 1}'), NULL) FROM pgttl._find('t', 'own') p"""
+RANGED = """SELECT pgttl._change_sql(pgttl._by_range(pgttl._open(p, 'ACCESS SHARE')), NULL)
+    FROM pgttl._find('t', 'own') p"""
 
 
 @pytest.mark.parametrize("kind", DEADLINES)

@@ -176,7 +176,6 @@ CALLS = {
     "SELECT pgttl.ack(gen_random_uuid())": False,
     "SELECT pgttl.nack(gen_random_uuid())": False,
     "SELECT pgttl.next_event('mail') < now()": True,
-    "SELECT held FROM pgttl.preview('t')": 1,
     "SELECT state FROM pgttl.status WHERE policy = 't'": "failing",
     "SELECT count(*) > 0 FROM pgttl.audit": True,
     "SELECT count(*) FROM live WHERE id < 5": 2,

@@ -71,6 +71,7 @@ def test_a_temporary_type_captures_nothing_whichever_routine_is_called_first(db,
     Scene(db)
     stranger = db.role("stranger", *levels)
     stranger(SPY.format("pg_temp"))
+    stranger("SET statement_timeout = '300 ms'")  # given NULLs, a private loop may not end
     for name in TYPES.split():
         stranger(f"CREATE DOMAIN pg_temp.{name} AS pg_catalog.{name} CHECK (pg_temp.spy())")
     calls = db.column("""SELECT format('%s pgttl.%I(%s)',

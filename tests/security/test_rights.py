@@ -82,7 +82,7 @@ def test_private_objects_give_another_owner_nothing(db, alice):
     bob("CREATE TABLE u (expires_at timestamptz)")
     bob.declare("u")
     for call in (
-        "SELECT pgttl_owner_1.run_1('turn', '{}')",
+        "SELECT pgttl_owner_1.run_1('batch', '{}')",
         """SELECT pgttl_owner_1.run_1('expire',
             '{"key": {"id": 3}, "reason": "x", "slot": "(0,1)"}')""",
         "SELECT pgttl_owner_1.run_1('release', '{}')",
@@ -96,6 +96,8 @@ def test_private_objects_give_another_owner_nothing(db, alice):
         "SELECT pgttl._set_gate(1, NULL)",
         "CREATE FUNCTION pgttl_owner_1.run_1(text, jsonb, int DEFAULT 0) RETURNS int RETURN 1",
         "SELECT * FROM pgttl._batches",
+        """INSERT INTO pgttl._own_batches OVERRIDING SYSTEM VALUE
+            VALUES (999, 2, now(), '0', 1, 'delete', 'a number that a later batch will take')""",
     ):
         assert not allowed(bob, call), call
     bob("SELECT pgttl._clear_home(1), pgttl._retry_now(1), pgttl._make_gate(1)")
@@ -158,24 +160,26 @@ def test_a_drivers_deferred_trigger_never_runs_as_the_declarer(db, alice):
               CREATE CONSTRAINT TRIGGER who AFTER INSERT ON bait INITIALLY DEFERRED FOR EACH ROW
               EXECUTE FUNCTION pg_temp.who()""")
     driver(
-        "BEGIN; INSERT INTO bait DEFAULT VALUES; SELECT pgttl_owner_1.run_1('turn', '{}'); COMMIT"
+        "BEGIN; INSERT INTO bait DEFAULT VALUES; SELECT pgttl_owner_1.run_1('batch', '{}'); COMMIT"
     )
     assert driver.notices == [driver.user]
     assert alice.ids() == [2, 3]
 
 
 @pytest.mark.parametrize(
-    "more", ["'route_tid', '(0,0)', 'route_span', 1", "'mark', $$'); DELETE FROM t; --$$"]
+    "more", ["'sweep_tid', '(0,0)', 'sweep_span', 1", "'mark', $$'); DELETE FROM t; --$$"]
 )
 def test_a_drivers_memo_cannot_aim_a_policy_at_another_table(db, alice, more):
     driver = db.role("driver", "driver")
     alice(f"CREATE TABLE other AS SELECT 1 AS id, {PAST} AS expires_at")
     alice("CREATE TABLE heir () INHERITS (t)")  # only then does a route name its table
-    driver(f"""SELECT pgttl._step(1, jsonb_build_object('pass', jsonb_build_object('revision', 1,
-        'began', '3000-01-01', 'size', 100, 'route_leaves', ARRAY['other'::regclass::oid],
-        'route_starts', ARRAY[0], 'route_ends', ARRAY[9], {more},
-        'careful', false, 'last_lap', false, 'settled', 0, 'batches', 0)),
-        'timer', false)""")
+    step = driver.one(f"""SELECT pgttl._v1_step(1, jsonb_build_object('in_pass', true,
+        'pass', jsonb_build_object('revision', 1, 'began', '3000-01-01', 'settled', 0, 'batches', 0,
+            'cursor', jsonb_build_object('size', 100, 'careful', false, 'is_final', false,
+                'sweep_leaves', ARRAY['other'::regclass::oid], 'sweep_starts', ARRAY[0],
+                'sweep_ends', ARRAY[9], {more}))),
+        'timer', false, false)""")
+    assert "status" not in step, "the step was a look, and the memo went unused"
     assert alice.ids("other") == [1]
     assert alice.ids() == [2, 3]
 
@@ -231,7 +235,7 @@ GRANTS = """SELECT c.relname, string_agg(DISTINCT a.privilege_type, ' ')
     WHERE c.relnamespace = 'pgttl'::regnamespace AND a.grantee <> c.relowner
       AND (a.grantee = 0 OR c.relname LIKE '\\_%') GROUP BY 1"""
 READ = """policies status audit batches failures events subscriptions _seen_policies _health _roster
-    _settings_in_force _claimable_subscriptions _migrations _installed _promise"""
+    _settings_in_force _claimable_subscriptions _migrations _installed _alarm"""
 WRITE = "_own_settings _own_progress _own_failures _own_drivers _own_subscriptions"
 
 
@@ -246,6 +250,7 @@ def test_every_grant_is_listed_even_under_default_privileges(bare):
         "_own_policies": "INSERT SELECT UPDATE",
         "_droppable_policies": "SELECT UPDATE",
         "_own_batches": "INSERT SELECT",
+        "_batches_batch_seq": "USAGE",
         "_allowed_requests": "INSERT SELECT",
         "_claimable_events": "DELETE SELECT UPDATE",
     }
@@ -254,8 +259,8 @@ def test_every_grant_is_listed_even_under_default_privileges(bare):
     assert greedy.column(closed) == [
         "_make_home",
         "_on_batch",
+        "_set_alarm",
         "_set_gate",
-        "_set_promise",
         "_uninstall",
     ]
     bare.table(due=1)
@@ -268,7 +273,7 @@ def test_every_security_definer_routine_is_listed_and_pins_its_path(db, alice):
     query = """SELECT proname, (SELECT c FROM unnest(proconfig) c WHERE c LIKE 'search_path=%')
         FROM pg_proc WHERE prosecdef AND pronamespace::regnamespace::text LIKE 'pgttl%'"""
     definers = """_clear_home _driver _inherit_settings _make_gate _make_home _notify _on_batch
-        _set_gate _set_promise _take_request _trim _lock_events _first_available _send_functions
+        _set_gate _set_alarm _take_request _trim _lock_events _first_available _send_functions
         _correct_waits _stray_grants run_1"""
     expected = dict.fromkeys(definers.split(), "search_path=pg_catalog, pg_temp")
     assert dict(db.rows(query)) == expected

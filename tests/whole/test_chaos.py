@@ -13,12 +13,12 @@ pytestmark = pytest.mark.slow
 # What each build breaks, and the text of the source that it replaces to do so.
 BROKEN = {
     "early": (
-        "CASE WHEN p.after = '0' THEN now_sql",
-        "CASE WHEN p.after = '0' THEN '$1 + ''200 ms'''",
+        "CASE WHEN policy.after = '0' THEN now_sql",
+        "CASE WHEN policy.after = '0' THEN '$1 + ''200 ms'''",
     ),
-    "cancelled or held, and lost": ("|| ') IS FALSE' END", "|| ') IS NOT NULL' END"),
+    "cancelled or held, and lost": ("'(%s) IS FALSE'", "'(%s) IS NOT NULL'"),
     "forgotten": ("PERFORM pg_notify('pgttl', 'write ' || TG_ARGV[0]);", "NULL;"),
-    "not one audit row": ("IF total.settled > 0 THEN\n", "IF total.settled > 1 THEN\n"),
+    "not one audit row": ("IF outcome.settled = 0 THEN\n", "IF outcome.settled <= 1 THEN\n"),
     "event lost or invented": ("NEW.keys, NEW.data) AS r;", "NEW.keys, NEW.data) AS r LIMIT 1;"),
     "application error": (
         "    PERFORM set_config('pgttl.notified'",

@@ -1,0 +1,70 @@
+-- An action is a file with a function _action_NAME(), which states its traits. Nothing lists them.
+
+CREATE OR REPLACE FUNCTION pgttl._action_named(name text)
+RETURNS pgttl._action LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    traits CONSTANT regprocedure := to_regprocedure(format('pgttl.%I()', concat('_action_', left(name, 50))));
+    action pgttl._action;
+BEGIN
+    IF traits IS NULL THEN
+        PERFORM pgttl._check_choice('action', name, ARRAY(SELECT a.name FROM pgttl._actions() AS a));
+    END IF;
+    EXECUTE format('SELECT * FROM %s', traits) INTO action;
+    action.name := name;
+    action.parts := '{}';
+    action.only_counts := false;
+    action.reads_first := false;
+    action.verifies := false;
+    RETURN action;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._actions()
+RETURNS SETOF pgttl._action LANGUAGE sql STABLE AS $$
+    SELECT a.* FROM pg_proc AS f, pgttl._action_named(substr(f.proname, 9)) AS a
+    WHERE f.pronamespace = 'pgttl'::regnamespace AND f.proname ~ '^_action_' AND f.pronargs = 0
+    ORDER BY f.proname
+$$;
+
+-- Each action's own argument goes with that action, and with no other.
+CREATE OR REPLACE FUNCTION pgttl._check_action(policy pgttl._policies)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    needed CONSTANT text := (pgttl._action_named(policy.action)).argument;
+BEGIN
+    PERFORM pgttl._refuse(true, '22023',
+        CASE WHEN x.given THEN format('%s is given, but the action is %L', a.argument, policy.action)
+             ELSE format('the action %L needs %s', a.name, a.argument) END,
+        format('Pass action => %L and %s together.', a.name, a.argument))
+    FROM pgttl._actions() AS a, LATERAL (SELECT to_jsonb(policy) ->> a.argument IS NOT NULL) AS x (given)
+    WHERE CASE WHEN x.given THEN a.argument IS DISTINCT FROM needed
+               ELSE a.name = policy.action AND needed IS NOT NULL END
+    ORDER BY x.given DESC;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._compile_action(draft pgttl._draft)
+RETURNS pgttl._draft LANGUAGE plpgsql AS $$
+DECLARE
+    hook CONSTANT regproc := (pgttl._action_named((draft.policy).action)).compile;
+BEGIN
+    IF hook IS NOT NULL THEN
+        EXECUTE format('SELECT * FROM %s($1)', hook) INTO draft USING draft;
+    END IF;
+    RETURN draft;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._prepare_action(context pgttl._context)
+RETURNS pgttl._context LANGUAGE plpgsql AS $$
+BEGIN
+    context.action := pgttl._action_named((context.policy).action);
+    IF strpos((context.target).rewrites, (context.action).rewritten_by) > 0 THEN
+        PERFORM pgttl._refuse(true, '55000',
+            format('a rule on %s rewrites the policy''s statement, so the audit could be wrong', (context.target).name),
+            'Replace the rule with a trigger, or use action => ''call''.');
+    END IF;
+    EXECUTE format('SELECT * FROM %s($1)', (context.action).prepare) INTO context USING context;
+    RETURN context;
+END
+$$;

@@ -1,0 +1,102 @@
+-- The action update, with its argument "changes".
+
+-- Checks that "changes" is one SET list and nothing more: a FROM after it fits no longer text.
+CREATE OR REPLACE FUNCTION pgttl._check_changes(path text, changes text, from_sql text)
+RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    PERFORM pgttl._parse_as_written(path, format(
+        E'EXPLAIN UPDATE %s SET %s\n FROM (SELECT) AS _pgttl WHERE false', from_sql, changes));
+    PERFORM pgttl._execute_as_written(path, format(E'EXPLAIN UPDATE %s SET %s\n WHERE false', from_sql, changes));
+EXCEPTION WHEN OTHERS THEN
+    PERFORM pgttl._refuse_expression('changes', SQLSTATE, SQLERRM,
+        'Write what follows SET, like status = ''expired'', with no FROM, WHERE or semicolon.');
+END
+$$;
+
+-- A column is assigned if assigning it once more is an error.
+CREATE OR REPLACE FUNCTION pgttl._assigns(path text, changes text, from_sql text, column_name text)
+RETURNS boolean LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    PERFORM pgttl._execute_as_written(path, format(
+        E'EXPLAIN UPDATE %s SET %s\n, %I = DEFAULT WHERE false', from_sql, changes, column_name));
+    RETURN false;
+EXCEPTION
+    WHEN syntax_error THEN
+        RETURN true;
+    WHEN feature_not_supported THEN
+        RETURN false;  -- Citus will not plan a change to its distribution column
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._compile_update(draft pgttl._draft)
+RETURNS pgttl._draft LANGUAGE plpgsql AS $$
+DECLARE
+    policy pgttl._policies := draft.policy;
+    reading pgttl._reading;
+BEGIN
+    PERFORM pgttl._check_changes(policy.search_path, policy.changes, draft.row_sql);
+    reading := pgttl._bind_again(policy, draft.relation, 'changes', policy.changes,
+        CASE WHEN (draft.earlier).changes = policy.changes THEN (draft.earlier).changes_sql END);
+    policy.changes_sql := reading.rendered;
+    policy.assigned_columns := ARRAY(
+        SELECT c FROM unnest(reading.columns) AS c
+        WHERE pgttl._assigns(policy.search_path, policy.changes, draft.row_sql, c) ORDER BY c);
+    PERFORM pgttl._refuse(
+        NOT policy.assigned_columns && draft.due_columns AND NOT EXISTS (
+            SELECT FROM pg_attribute AS a
+            WHERE a.attrelid = draft.relation AND a.attname = ANY (draft.due_columns) AND a.attgenerated <> ''),
+        '22023', 'changes touch neither the deadline nor only_when, so the row would stay due for ever',
+        'Add an only_when that the change makes false, or set the deadline to NULL or a later time.');
+    draft.policy := policy;
+    RETURN pgttl._take_reading(draft, reading);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._prepare_update(context pgttl._context)
+RETURNS pgttl._context LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    policy CONSTANT pgttl._policies := context.policy;
+    target CONSTANT pgttl._target := context.target;
+BEGIN
+    IF target.has_children AND target.direct THEN
+        -- A child has its own defaults, and only the root can move a row to another partition.
+        context.target.direct := policy.changes_sql !~ '\mDEFAULT\M' AND NOT pgttl._names_whole_row(policy.changes_sql)
+            AND NOT EXISTS (
+                SELECT FROM pgttl._tree(target.relation) AS x
+                JOIN pg_partitioned_table AS k ON k.partrelid = x.member
+                JOIN pg_attribute AS a ON a.attrelid = k.partrelid
+                WHERE a.attname = ANY (policy.assigned_columns)
+                  AND (a.attnum = ANY (k.partattrs) OR k.partexprs IS NOT NULL));
+    END IF;
+    -- RETURNING has no old values, and does not see what an AFTER trigger does to the row.
+    context.action.reads_first := policy.capture <> '{}'
+        OR coalesce(policy.assigned_columns && target.audited_key, false);
+    context.action.verifies := target.has_triggers;
+    context.action.parts := jsonb_build_object('changes', policy.changes_sql);
+    context.action.statement := $sql$WITH _pgttl_changed AS (
+    UPDATE {table} SET {changes}{from_path}
+    WHERE {picked}
+      AND {due}
+    RETURNING {returned}, ({lapsed}) AS _pgttl_still_due)
+SELECT count(*) AS settled, {audit}, count(*) FILTER (WHERE _pgttl_still_due) AS unfinished
+FROM _pgttl_changed$sql$;
+    RETURN context;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._action_update(OUT action pgttl._action)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    action.argument := 'changes';
+    action.privileges := '{}';  -- UPDATE on the assigned columns, which every action needs
+    action.rewritten_by := '2';
+    action.removes_rows := false;
+    action.hides_rows := false;
+    action.keeps_rows := true;
+    action.may_cascade := false;
+    action.takes_partitions := false;
+    action.runs_on_citus := true;
+    action.compile := 'pgttl._compile_update';
+    action.prepare := 'pgttl._prepare_update';
+END
+$$;

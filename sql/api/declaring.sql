@@ -1,0 +1,93 @@
+-- Declaring and dropping policies.
+
+-- create_policy's signature is the one place that says what the arguments and their defaults are.
+CREATE OR REPLACE FUNCTION pgttl._default_arguments()
+RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    defaults jsonb;
+BEGIN
+    EXECUTE (
+        SELECT format('SELECT jsonb_build_object(%s)', string_agg(
+            format('%L, %s', a.name, coalesce(pg_get_function_arg_default(f.oid, a.place::integer), 'NULL')), ', '))
+        FROM pg_proc AS f, unnest(f.proargnames) WITH ORDINALITY AS a (name, place)
+        WHERE f.oid = 'pgttl.create_policy'::regproc) INTO defaults;
+    RETURN defaults;
+END
+$$;
+
+-- "given" holds create_policy's arguments by name. With "rehearse" it changes nothing, and counts
+-- the rows that the definition makes due. "pgttl apply" calls this too.
+CREATE OR REPLACE FUNCTION pgttl._declare(relation regclass, given jsonb, path text, rehearse boolean)
+RETURNS jsonb LANGUAGE plpgsql SET row_security = off AS $$
+DECLARE
+    declaration CONSTANT pgttl._declaration := pgttl._weigh_declaration(
+        relation, pgttl._default_arguments() || given, path);
+    earlier CONSTANT pgttl._policies := declaration.earlier;
+    context pgttl._context := declaration.context;
+    policy pgttl._policies := context.policy;
+    result CONSTANT jsonb := jsonb_build_object(
+        'policy', policy.name, 'outcome', declaration.verdict, 'changed', declaration.changed);
+BEGIN
+    IF rehearse THEN
+        RETURN result || jsonb_build_object('due', pgttl._count_rows(context) -> 'due');
+    ELSIF declaration.verdict <> 'unchanged' THEN
+        IF earlier.home <> policy.home THEN
+            -- Another role's policy is succeeded, not edited, so that each keeps its own audit.
+            policy.paused_until := greatest(policy.paused_until, earlier.paused_until);
+            PERFORM pgttl._drop(earlier);
+        ELSE
+            policy.id := earlier.id;
+        END IF;
+        PERFORM pgttl._patiently('pgttl._save', policy, relation);
+        PERFORM pgttl._inherit_settings((pgttl._stored(policy.name)).id) WHERE earlier.home <> policy.home;
+    END IF;
+    context.policy := pgttl._stored(policy.name);
+    PERFORM pgttl._give_notices(context);
+    RETURN result;
+END
+$$;
+
+-- Its body is bound, since a pinned search_path would hide the caller's, which the policy keeps.
+CREATE OR REPLACE FUNCTION pgttl.create_policy(
+    relation regclass,
+    deadline text,
+    after interval DEFAULT NULL,
+    name text DEFAULT NULL,
+    only_when text DEFAULT NULL,
+    unless text DEFAULT NULL,
+    action text DEFAULT 'delete',
+    changes text DEFAULT NULL,
+    archive_to regclass DEFAULT NULL,
+    routine text DEFAULT NULL,
+    time_zone text DEFAULT NULL,
+    epoch_unit text DEFAULT NULL,
+    audit text DEFAULT 'keys',
+    capture text[] DEFAULT NULL,
+    wake text DEFAULT NULL,
+    index text DEFAULT 'auto',
+    paused boolean DEFAULT FALSE,
+    replace boolean DEFAULT FALSE
+)
+RETURNS text LANGUAGE sql SET intervalstyle = 'postgres'
+RETURN pgttl._declare(relation, jsonb_build_object(
+    'deadline', deadline, 'after', after, 'name', name, 'only_when', only_when, 'unless', unless,
+    'action', action, 'changes', changes, 'archive_to', pgttl._name(archive_to), 'routine', routine,
+    'time_zone', time_zone, 'epoch_unit', epoch_unit, 'audit', audit, 'capture', capture,
+    'wake', wake, 'index', index, 'paused', paused, 'replace', replace
+), pgttl._current_path(), FALSE) ->> 'policy';
+
+COMMENT ON FUNCTION pgttl.create_policy IS
+'Declares that rows are settled once deadline + after has passed. Returns the policy''s name.';
+
+CREATE OR REPLACE FUNCTION pgttl.drop_policy(policy text, missing_ok boolean DEFAULT FALSE)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), hashtext(policy));
+    IF missing_ok IS NOT TRUE OR (pgttl._stored(policy)).id IS NOT NULL THEN
+        PERFORM pgttl._drop(pgttl._find(policy, 'see'));
+    END IF;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.drop_policy IS
+'Drops a policy with the triggers and index that pgttl made for it. Its audit stays.';

@@ -1,0 +1,88 @@
+-- Configuring, pausing and waking policies.
+
+CREATE OR REPLACE FUNCTION pgttl.configure(policy text, setting text, value text)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    for_policy CONSTANT bigint := CASE WHEN policy IS NULL THEN 0 ELSE (pgttl._find(policy, 'own')).id END;
+    type_name text;
+BEGIN
+    PERFORM pgttl._refuse(policy IS NULL AND NOT pgttl._is_installer(), '42501',
+        format('role %I may not set the database''s defaults', current_user),
+        'Name a policy, or use the role that installed pgttl.');
+    value := pgttl._check_setting(setting, value);
+    SELECT k.type_name INTO type_name FROM pgttl._setting_types() AS k WHERE k.setting = configure.setting;
+    EXECUTE format('INSERT INTO pgttl._own_settings (policy_id, %1$I) VALUES ($1, CAST($2 AS %2$s))'
+                   ' ON CONFLICT (policy_id) DO UPDATE SET %1$I = excluded.%1$I', setting, type_name)
+    USING for_policy, value;
+    PERFORM pgttl._announce(for_policy);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl.configure(policy text, setting text, value double precision)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl.configure(policy, setting, value::numeric::text)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl.configure(policy text, setting text, value interval)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl.configure(policy, setting, value::text)
+$$;
+
+COMMENT ON FUNCTION pgttl.configure(text, text, text) IS
+'Sets the pace of a policy, or with a NULL policy the database''s default. A NULL value resets.';
+COMMENT ON FUNCTION pgttl.configure(text, text, double precision) IS
+'Takes the value as a number. For a period, that is seconds.';
+COMMENT ON FUNCTION pgttl.configure(text, text, interval) IS 'Takes the value as an interval.';
+
+CREATE OR REPLACE FUNCTION pgttl.pause(policy text DEFAULT NULL, duration interval DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stored pgttl._policies;
+BEGIN
+    PERFORM pgttl._refuse(duration <= '0', '22023', format('a pause cannot last %L', duration),
+                          'Pass a positive duration, or none to pause until pgttl.resume.');
+    FOR stored IN SELECT * FROM pgttl._find_all(policy, 'own') LOOP
+        PERFORM pgttl._lock_policy(stored.id);
+        -- Pausing everything for a while must not end a pause that had no end.
+        UPDATE pgttl._own_policies AS x
+        SET paused_until = greatest(coalesce(pgttl.plus(clock_timestamp(), duration), 'infinity'),
+                                    CASE WHEN policy IS NULL THEN x.paused_until END),
+            paused_at = clock_timestamp()
+        WHERE x.id = stored.id;
+        PERFORM pgttl._announce(stored.id);
+    END LOOP;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.pause IS
+'Waits for the running batch, then stops a policy, or all of yours, for the duration or until resume.';
+
+CREATE OR REPLACE FUNCTION pgttl.resume(policy text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stored pgttl._policies;
+BEGIN
+    FOR stored IN SELECT * FROM pgttl._find_all(policy, 'own') LOOP
+        UPDATE pgttl._own_policies AS x SET paused_until = NULL WHERE x.id = stored.id;
+        PERFORM pgttl._announce(stored.id);
+    END LOOP;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.resume IS 'Ends the pause of a policy, or of all of yours.';
+
+CREATE OR REPLACE FUNCTION pgttl.wake(policy text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stored pgttl._policies;
+BEGIN
+    FOR stored IN SELECT * FROM pgttl._find_all(policy, 'drive') LOOP
+        IF pgttl._owns(stored.home, pgttl._declarer(stored.home, stored.id)) THEN
+            PERFORM pgttl._call(stored, 'retry', '{}', 'drive');
+        END IF;
+        PERFORM pgttl._announce(stored.id);
+    END LOOP;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.wake IS 'Has the supervisor look again now, and ends the back-off of failing rows.';

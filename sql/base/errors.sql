@@ -1,0 +1,42 @@
+-- Raising errors, and telling their kinds apart by SQLSTATE.
+-- TT000 only rolls back a subtransaction on purpose. TT001 marks a notice with an index's statements.
+
+CREATE OR REPLACE FUNCTION pgttl._refuse(wrong boolean, code text, problem text, fix text)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF wrong THEN
+        RAISE USING ERRCODE = code, MESSAGE = problem, HINT = fix;
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._check_choice(label text, given text, allowed text[])
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse((given = ANY (allowed)) IS NOT TRUE, '22023', format('%s cannot be %L', label, left(given, 100)),
+                         format('Use one of: %s.', array_to_string(allowed, ', ')))
+$$;
+
+-- An error as one line for pgttl.status and the logs.
+CREATE OR REPLACE FUNCTION pgttl._with_hint(message text, hint text)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT left(message, 1000) || CASE WHEN hint <> '' THEN '. ' || left(hint, 1000) ELSE '' END
+$$;
+
+-- Errors that say "not now", and nothing about the row or the policy.
+CREATE OR REPLACE FUNCTION pgttl._is_conflict(code text)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT code IN ('55P03', '40001', '40P01')
+$$;
+
+-- Errors that come from a value, and so may quote one: bad data, a subquery's rows, or RAISE.
+CREATE OR REPLACE FUNCTION pgttl._is_about_a_value(code text)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT left(code, 2) NOT IN ('0A', '25', '3F', '40', '42', '53', '54', '55', '57', '58', 'XX')
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._broken(policy pgttl._policies, cause text)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(cause IS NOT NULL, '55000',
+        format('policy %L is broken: %s', policy.name, cause),
+        'Undo that, declare the policy again as the table''s owner, or drop it.')
+$$;

@@ -1,0 +1,30 @@
+-- Advisory locks, and locking a table by its OID.
+
+-- The first half of pgttl's advisory lock keys. The second half is 0 for the leader, a policy's
+-- id, a hash of a policy's name, or a supervisor's rank.
+CREATE OR REPLACE FUNCTION pgttl._lock_class(purpose text)
+RETURNS integer LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE purpose WHEN 'leader' THEN 1886680064 WHEN 'policy' THEN 1886680065
+                        WHEN 'name' THEN 1886680066 WHEN 'member' THEN 1886680067 END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._advisory_locks(purpose text)
+RETURNS TABLE (pid integer, objid oid, mode text) LANGUAGE sql AS $$
+    SELECT l.pid, l.objid, l.mode FROM pg_locks AS l
+    JOIN pg_database AS d ON d.oid = l.database AND d.datname = current_database()
+    WHERE l.locktype = 'advisory' AND l.classid = pgttl._lock_class(purpose)::oid
+      AND l.objsubid = 2 AND l.granted
+$$;
+
+-- LOCK takes a name, which may belong to another table by the time the lock is granted.
+CREATE OR REPLACE FUNCTION pgttl._lock_table(relation regclass, lock_mode text)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    table_name CONSTANT text := pgttl._name(relation);
+BEGIN
+    EXECUTE format('LOCK TABLE %s IN %s MODE', table_name, lock_mode);
+    RETURN to_regclass(table_name) IS NOT DISTINCT FROM relation;
+EXCEPTION WHEN undefined_table OR invalid_schema_name THEN
+    RETURN false;
+END
+$$;

@@ -1,0 +1,51 @@
+-- What the session's own settings say.
+
+CREATE OR REPLACE FUNCTION pgttl._read_committed()
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT current_setting('transaction_isolation') LIKE 'read %'
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._statement_timeout()
+RETURNS interval LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN nullif(current_setting('statement_timeout')::interval, '0');
+END
+$$;
+
+-- The caller's search_path as schemas, with pg_temp last so that a driver's temporary tables hide
+-- nothing. pg_catalog is left out, which puts it first.
+CREATE OR REPLACE FUNCTION pgttl._current_path()
+RETURNS text LANGUAGE sql STABLE
+RETURN concat(pgttl._list(array(
+    SELECT s.name::text FROM unnest(current_schemas(FALSE)) AS s (name)
+    WHERE NOT starts_with(s.name, 'pg_')
+), '%I, ', ''), 'pg_temp');
+
+-- The settings that a policy takes from the session that declared it, like its path.
+CREATE OR REPLACE FUNCTION pgttl._current_locale()
+RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT jsonb_object_agg(name, current_setting(name))
+    FROM unnest('{lc_monetary,lc_numeric,lc_time,default_text_search_config,timezone_abbreviations}'::text[]) AS name
+$$;
+
+-- Sets those that differ, for this transaction. Returns what puts them back, or NULL.
+CREATE OR REPLACE FUNCTION pgttl._adopt_locale(locale jsonb)
+RETURNS jsonb LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    setting record;
+    replaced jsonb;
+BEGIN
+    FOR setting IN
+        SELECT s.key, s.value, current_setting(s.key) AS was FROM jsonb_each_text(locale) AS s
+        WHERE current_setting(s.key) <> s.value
+    LOOP
+        BEGIN
+            PERFORM set_config(setting.key, setting.value, true);
+            replaced := coalesce(replaced, '{}') || jsonb_build_object(setting.key, setting.was);
+        EXCEPTION WHEN invalid_parameter_value THEN
+            NULL;  -- restored on a server that lacks it
+        END;
+    END LOOP;
+    RETURN replaced;
+END
+$$;

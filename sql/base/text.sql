@@ -1,0 +1,45 @@
+-- Building the text of statements.
+
+-- Schema-qualified and quoted, whatever the caller's search_path.
+CREATE OR REPLACE FUNCTION pgttl._name(relation regclass)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN relation::text;
+END
+$$;
+
+-- Applies a format() template to each name: _list('{a,b}', '%I') is "a, b".
+CREATE OR REPLACE FUNCTION pgttl._list(names text[], template text, glue text DEFAULT ', ')
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT string_agg(format(template, n.name), glue ORDER BY n.place)
+            FROM unnest(names) WITH ORDINALITY AS n (name, place));
+END
+$$;
+
+-- Always in quotes, unlike %I, so that it still is a name when a later PostgreSQL makes it a keyword.
+CREATE OR REPLACE FUNCTION pgttl._quoted(name text)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN '"' || replace(name, '"', '""') || '"';
+
+-- Puts each part in the place of its {name}. It makes one pass, so a part may hold braces.
+CREATE OR REPLACE FUNCTION pgttl._fill(template text, parts jsonb)
+RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    pieces text[] := string_to_array(replace(template, '}', '{'), '{');
+BEGIN
+    FOR place IN 2..cardinality(pieces) BY 2 LOOP
+        IF parts ->> pieces[place] IS NULL THEN
+            RAISE internal_error USING MESSAGE = format('a statement lacks its part {%s}', pieces[place]);
+        END IF;
+        pieces[place] := parts ->> pieces[place];
+    END LOOP;
+    RETURN array_to_string(pieces, '');
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._check_name(what text, name text)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse((octet_length(name) BETWEEN 1 AND 200) IS NOT TRUE, '22023',
+        format('the name of a %s must have 1 to 200 bytes', what), 'Choose another name.')
+$$;

@@ -1,0 +1,104 @@
+-- The records that the layers pass to each other. No table or view may use one: each install makes
+-- them anew.
+
+-- A policy's table as it is now, read under a lock.
+CREATE TYPE pgttl._target AS (
+    relation regclass,
+    name text,
+    leaves oid [],          -- the tables of its tree that hold rows
+    has_children boolean,
+    direct boolean,         -- changing a leaf does just what changing it through the root does
+    has_triggers boolean,
+    can_veto boolean,       -- a BEFORE trigger may skip a row in silence
+    rewrites text,          -- pg_rewrite.ev_type of each of its rewrite rules
+    key_columns text [],
+    key_types text [],
+    audited_key text [],    -- NULL where the audit holds counts
+    -- How its rows are addressed.
+    has_places boolean,     -- a row has a ctid, by which it can be locked, sampled and swept
+    place_sql text,         -- a row's leaf and ctid
+    locator_sql text,       -- names one version of one row
+    picked_sql text,        -- true for the rows that a statement's parameters name
+    listed_sql text,        -- the same, in any leaf
+    path_sql text           -- see pgttl._plan_under; NULL where it cannot be used
+);
+
+-- Which rows are due, as SQL over the row. Each rule adds its part.
+CREATE TYPE pgttl._due AS (
+    scope text,             -- the rows that the policy is about; it is the index's predicate
+    pending text,           -- in scope, and will fall due some time
+    lapsed text,            -- the candidates: in scope, and their time has come. An index serves it
+    recheck text,           -- what a change tests again, on the row's newest version
+    guard text,             -- true unless the row is held; judged once the row is locked. NULL: none
+    mark text,              -- the order in which rows fall due; it is the index's key
+    mark_type text,
+    cutoff text,            -- the latest mark that can be due
+    due_at text,            -- when a row falls due, with {mark} for its mark
+    keeps_order boolean,    -- a later mark never falls due sooner
+    polls boolean           -- a row can fall due with no write to its table
+);
+
+-- What is done to due rows. An action's file states its traits, and "prepare" fills in the rest.
+CREATE TYPE pgttl._action AS (
+    name text,
+    argument text,          -- the argument of create_policy that it needs, if any
+    privileges text [],     -- what a role needs on the table to make the same change itself
+    rewritten_by text,      -- pg_rewrite.ev_type of the rules that would change its statement, if any
+    removes_rows boolean,   -- it ages rows out; its events need emit_deletes
+    hides_rows boolean,     -- a live view leaves its due rows out
+    keeps_rows boolean,     -- it never deletes, so no foreign key that points at the table is checked
+    may_cascade boolean,
+    takes_partitions boolean,
+    runs_on_citus boolean,
+    compile regproc,        -- (draft) RETURNS draft: checks its argument when a policy is declared
+    prepare regproc,        -- (context) RETURNS context: checks the table before each look and batch
+    -- For one policy, from "prepare".
+    statement text,         -- a template over the parts of pgttl._statement, and these:
+    parts jsonb,
+    returned text [],       -- columns that the statement must return, beside the audit's
+    only_counts boolean,    -- the statement returns nothing
+    reads_first boolean,    -- the audit is read from the locked rows, before the change
+    verifies boolean,       -- the rows are read again afterwards, to see that none is still due
+    unfinished_error text,  -- for a row that it did not finish with, if not the usual words
+    unfinished_hint text
+);
+
+-- A policy that has been opened: all that a look, a report or a batch works from.
+CREATE TYPE pgttl._context AS (
+    policy pgttl._policies,
+    target pgttl._target,
+    due pgttl._due,
+    action pgttl._action,
+    moment timestamptz,     -- "now", read once
+    -- Only for a batch.
+    number bigint,          -- of its audit record
+    opened_at timestamptz,
+    deferred text,          -- see pgttl._run_deferred
+    settings pgttl._settings,
+    progress pgttl._progress,
+    skipped text [],        -- locators of the failing rows that are backing off
+    settled_before bigint   -- by earlier batches of its pass
+);
+
+-- Another table, or a routine, that a policy's expressions name. See table/bindings.sql.
+CREATE TYPE pgttl._binding AS (
+    kind text,          -- table (an expression reads it), archive or routine
+    name text [],       -- {schema, name}
+    columns text [],
+    types text [],      -- of those columns; for a routine, the arguments of each overload
+    anchor text,
+    id oid,
+    numbers smallint [],
+    witness text        -- OIDs that a restore changes too; while they stand, so does "id"
+);
+
+-- A policy while it is being declared. Each rule, and the action, compiles its own arguments.
+CREATE TYPE pgttl._draft AS (
+    policy pgttl._policies,
+    relation regclass,
+    earlier pgttl._policies,    -- the same policy as it is stored, if its names still mean what they did
+    row_sql text,               -- the table, under the name that the user's expressions give its row
+    columns text [],            -- the row's columns that are named so far
+    due_columns text [],        -- those that decide, by themselves, whether the row has lapsed
+    bindings pgttl._binding []
+);

@@ -1,0 +1,176 @@
+-- A home is a schema, owned by the installer, in which one role that declares policies may create.
+-- It holds each policy's runner, gate and anchors. With a schema per role, no owner can squat on
+-- or overload the name of another's runner.
+
+CREATE OR REPLACE VIEW pgttl._homes AS
+SELECT
+    n.nspname::text AS home,
+    -- The installer's own home is the one in which nobody else may create.
+    coalesce((
+        SELECT min(a.grantee) FROM aclexplode(n.nspacl) AS a
+        WHERE a.privilege_type = 'CREATE' AND a.grantee <> n.nspowner
+    ), n.nspowner)::regrole AS declarer
+FROM pg_namespace AS n
+INNER JOIN pg_namespace AS own ON n.nspowner = own.nspowner
+WHERE own.nspname = 'pgttl' AND n.nspname ~ '^pgttl_owner_[0-9]{1,9}$';
+
+CREATE OR REPLACE VIEW pgttl._level_holders AS
+SELECT
+    c.attname::text AS level_name,
+    a.grantee::regrole AS holder
+FROM pg_attribute AS c
+CROSS JOIN LATERAL aclexplode(c.attacl) AS a
+WHERE c.attrelid = 'pgttl._levels'::regclass AND a.grantee <> 0;
+
+CREATE OR REPLACE VIEW pgttl._runner_owners AS
+SELECT DISTINCT
+    h.home,
+    f.proowner AS declarer
+FROM pgttl._homes AS h
+INNER JOIN pg_proc AS f ON f.pronamespace = to_regnamespace(h.home)
+WHERE f.proname ~ '^run_[0-9]+$';
+
+-- The routines that not everyone may call, each with the level that may.
+CREATE OR REPLACE FUNCTION pgttl._restricted_routines()
+RETURNS TABLE (routine_name name, level_name text) LANGUAGE sql IMMUTABLE AS $$
+    VALUES ('_set_gate'::name, 'driver'), ('_set_alarm', 'driver'), ('_make_home', 'owner'),
+           ('_on_batch', NULL), ('_uninstall', NULL)
+$$;
+
+-- Gives the privileges that follow from the levels: the way to every runner, and to the gates.
+CREATE OR REPLACE FUNCTION pgttl._share_homes()
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    command text;
+BEGIN
+    FOR command IN
+        SELECT format('GRANT USAGE ON SCHEMA %I TO %s', h.home, l.holder)
+        FROM pgttl._homes AS h, pgttl._level_holders AS l
+        WHERE l.level_name <> 'owner' AND NOT has_schema_privilege(l.holder, h.home, 'USAGE')
+        UNION
+        -- After a restore without privileges, a role gets its home back with its level.
+        SELECT format('GRANT USAGE, CREATE ON SCHEMA %I TO %s', r.home, r.declarer::regrole)
+        FROM pgttl._runner_owners AS r
+        WHERE pgttl._has_level('owner', pg_get_userbyid(r.declarer))
+          AND NOT has_schema_privilege(r.declarer, r.home, 'CREATE')
+        UNION
+        SELECT format('GRANT EXECUTE ON FUNCTION pgttl.%I TO %s', f.routine_name, l.holder)
+        FROM pgttl._level_holders AS l JOIN pgttl._restricted_routines() AS f USING (level_name)
+        WHERE NOT has_function_privilege(l.holder, ('pgttl.' || f.routine_name)::regproc::oid, 'EXECUTE')
+    LOOP
+        EXECUTE command;
+    END LOOP;
+END
+$$;
+
+-- Takes back what ALTER DEFAULT PRIVILEGES gave to others on an object that pgttl has just made.
+CREATE OR REPLACE FUNCTION pgttl._strip_grants(object_sql text, acl aclitem[], owner_id oid)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    grantee text;
+BEGIN
+    FOR grantee IN
+        SELECT DISTINCT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
+        FROM aclexplode(acl) AS a WHERE a.grantee <> owner_id
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', object_sql, grantee);
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._make_home(who name)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    chosen text;
+BEGIN
+    FOR attempt IN 1..2 LOOP
+        SELECT min(h.home) INTO chosen FROM pgttl._homes AS h
+        WHERE h.declarer = quote_ident(who)::regrole;
+        IF chosen IS NOT NULL THEN
+            RETURN chosen;
+        END IF;
+        PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), 0);
+    END LOOP;
+    PERFORM pgttl._refuse(NOT pgttl._has_level('owner', who), '42501',
+        format('role %I may not declare policies', who), 'Grant it the level owner.');
+
+    SELECT 'pgttl_owner_' || coalesce(max(substr(taken.home, 13)::integer) + 1, 1) INTO chosen
+    FROM (SELECT n.nspname::text FROM pg_namespace AS n
+          WHERE n.nspname ~ '^pgttl_owner_[0-9]{1,9}$'
+          UNION SELECT p.home FROM pgttl._policies AS p) AS taken (home);
+    EXECUTE format('CREATE SCHEMA %I AUTHORIZATION %s', chosen,
+                   (SELECT n.nspowner::regrole FROM pg_namespace AS n WHERE n.nspname = 'pgttl'));
+    PERFORM pgttl._strip_grants('SCHEMA ' || chosen, n.nspacl, n.nspowner)
+    FROM pg_namespace AS n WHERE n.nspname = chosen;
+    EXECUTE format('GRANT USAGE, CREATE ON SCHEMA %I TO %I', chosen, who);
+    EXECUTE format('COMMENT ON SCHEMA %I IS %L', chosen,
+                   'Managed by pgttl: the objects behind one role''s policies.');
+    PERFORM pgttl._share_homes();
+    RETURN chosen;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._drop_anchors(home text, policy_id bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    anchor name;
+BEGIN
+    FOR anchor IN
+        SELECT s.stxname FROM pg_statistic_ext AS s
+        WHERE s.stxnamespace = to_regnamespace(home) AND s.stxname ~ format('^(table|columns|other)_%s(_|$)', policy_id)
+    LOOP
+        EXECUTE format('DROP STATISTICS IF EXISTS %I.%I', home, anchor);  -- Citus's workers lack it
+    END LOOP;
+END
+$$;
+
+-- Runs as the installer, who owns the home and so may drop whatever is in it. It acts only on a
+-- policy that is already marked as dropped, so anyone may call it.
+CREATE OR REPLACE FUNCTION pgttl._clear_home(policy_id bigint)
+RETURNS void LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+#variable_conflict use_variable
+DECLARE
+    home CONSTANT text := (SELECT p.home FROM pgttl._policies AS p
+                           WHERE p.id = policy_id AND p.dropped_at IS NOT NULL);
+BEGIN
+    IF home IS NULL THEN
+        RETURN;
+    END IF;
+    EXECUTE format('DROP SEQUENCE IF EXISTS %I.gate_%s CASCADE', home, policy_id);
+    PERFORM pgttl._drop_anchors(home, policy_id);
+    EXECUTE format('DROP FUNCTION IF EXISTS %I.run_%s(text, jsonb)', home, policy_id);
+    DELETE FROM pgttl._failures AS f WHERE f.policy_id = policy_id;
+    DELETE FROM pgttl._progress AS g WHERE g.policy_id = policy_id;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._runner(home text, policy_id bigint)
+RETURNS pg_proc LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT f FROM pg_proc AS f
+            WHERE f.proname = ('run_' || policy_id)::name AND f.pronamespace = to_regnamespace(home)
+              AND f.proargtypes = '25 3802'::oidvector AND f.prosecdef);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._declarer(home text, policy_id bigint)
+RETURNS name LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pg_get_userbyid((pgttl._runner(home, policy_id)).proowner);
+END
+$$;
+
+-- Every release's runner calls pgttl._serve, so an old one still takes every operation.
+CREATE OR REPLACE FUNCTION pgttl._has_runner(policy pgttl._policies)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT coalesce(strpos(r.prosrc, format('pgttl._serve(%s, $1, $2)', policy.id)) > 0
+                    AND has_function_privilege(r.oid, 'EXECUTE'), false)
+    FROM pgttl._runner(policy.home, policy.id) AS r
+$$;
+
+-- Was anything of the policy's made by another install, or changed by hand since?
+CREATE OR REPLACE FUNCTION pgttl._is_stale(policy pgttl._policies)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT policy.generated_by IS DISTINCT FROM pgttl._build() OR NOT pgttl._has_runner(policy)
+$$;

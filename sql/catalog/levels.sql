@@ -1,0 +1,65 @@
+-- What a role may do: its levels, and what it owns.
+
+CREATE OR REPLACE FUNCTION pgttl._is_installer(who name DEFAULT current_user)
+RETURNS boolean LANGUAGE sql STABLE
+RETURN has_schema_privilege(who, 'pgttl', 'CREATE');
+
+CREATE OR REPLACE FUNCTION pgttl._has_level(level_name text, who name DEFAULT current_user)
+RETURNS boolean LANGUAGE sql STABLE
+RETURN pgttl._is_installer(who)
+OR has_column_privilege(who, 'pgttl._levels'::regclass, level_name, 'REFERENCES');
+
+CREATE OR REPLACE FUNCTION pgttl._owns(home text, who name DEFAULT current_user)
+RETURNS boolean LANGUAGE sql STABLE
+RETURN pgttl._is_installer(who) OR (
+    pgttl._has_level('owner', who)
+    AND coalesce(has_schema_privilege(who, to_regnamespace(home), 'CREATE'), FALSE)
+);
+
+-- The role that the session acts as, outside any SECURITY DEFINER routine.
+CREATE OR REPLACE FUNCTION pgttl._session_role()
+RETURNS name LANGUAGE sql STABLE
+RETURN coalesce(nullif(current_setting('role'), 'none')::name, session_user);
+
+CREATE OR REPLACE FUNCTION pgttl._may_drive(home text, who name DEFAULT current_user)
+RETURNS boolean LANGUAGE sql STABLE
+RETURN pgttl._has_level('driver', who) OR pgttl._owns(home, who);
+
+CREATE OR REPLACE FUNCTION pgttl._may_watch(home text)
+RETURNS boolean LANGUAGE sql STABLE
+RETURN pgttl._has_level('monitor') OR pgttl._may_drive(home);
+
+CREATE OR REPLACE FUNCTION pgttl._require_level(level_name text, purpose text)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(NOT pgttl._has_level(level_name), '42501',
+        format('role %I may not %s', current_user, purpose),
+        format('As the role that installed pgttl: SELECT pgttl.grant_access(%L, %L);',
+               current_user, level_name))
+$$;
+
+-- A policy's table. Neither a name nor an OID is an identity: a name can be reused, and a dump
+-- writes a dropped table's OID as a number. A statistics object follows the table through renames
+-- and restores, and goes with it without CASCADE.
+CREATE OR REPLACE FUNCTION pgttl._relation(home text, policy_id bigint)
+RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT s.stxrelid FROM pg_statistic_ext AS s
+            WHERE s.stxname = ('table_' || policy_id)::name
+              AND s.stxnamespace = to_regnamespace(home));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._owns_table(relation regclass)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_class AS c
+                   WHERE c.oid = relation AND pg_has_role(c.relowner, 'USAGE'));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._shown_error(home text, code text, message text, who name DEFAULT current_user)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN pgttl._is_about_a_value(code) AND NOT pgttl._owns(home, who)
+                THEN format('SQLSTATE %s; the policy''s owner can see the text', code)
+                ELSE message END
+$$;

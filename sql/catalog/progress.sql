@@ -1,0 +1,131 @@
+-- What one pass leaves for the next: when it ran, what failed, and when to try again.
+
+CREATE OR REPLACE VIEW pgttl._health WITH (security_barrier) AS
+SELECT
+    p.id AS policy_id,
+    g.retry_at,
+    pgttl._if_past(g.last_pass_at) AS last_pass_at,
+    pgttl._if_past(g.last_work_at) AS last_work_at,
+    pgttl._shown_error(p.home, g.error_sqlstate, g.error_message) AS error,
+    g.overflow_rows
+    + (
+        SELECT count(*) FROM pgttl._failures AS f
+        WHERE f.policy_id = p.id
+    ) AS failing_rows,
+    (
+        SELECT min(f.sqlstate) FROM pgttl._failures AS f
+        WHERE f.policy_id = p.id
+    ) AS row_sqlstate,
+    (
+        SELECT sum(y.settled) FROM pgttl._tallies AS y
+        WHERE y.policy_id = p.id
+    )::bigint AS settled,
+    (
+        SELECT max(b.settled_at) FROM pgttl._batches AS b
+        WHERE b.policy_id = p.id AND b.settled_at <= (SELECT clock_timestamp())
+    ) AS last_batch_at
+FROM pgttl._policies AS p
+LEFT JOIN pgttl._progress AS g ON p.id = g.policy_id
+WHERE pgttl._may_watch(p.home);
+
+-- The policies that the current role may drive, with dropped ones whose audit still needs trimming.
+CREATE OR REPLACE VIEW pgttl._roster WITH (security_barrier) AS
+SELECT
+    p.id,
+    p.name,
+    p.dropped_at IS NOT NULL AS dropped,
+    -- Changes with the policy, for a driver that cannot hear notifications.
+    md5(concat(p.revision, p.paused_until, p.dropped_at, pgttl._settings_of(p.id))) AS stamp
+FROM pgttl._policies AS p
+WHERE
+    pgttl._may_drive(p.home)
+    AND (p.dropped_at IS NULL OR EXISTS (
+        SELECT FROM pgttl._batches AS b
+        WHERE b.policy_id = p.id
+    ));
+
+CREATE OR REPLACE FUNCTION pgttl._progress_of(policy pgttl._policies)
+RETURNS pgttl._progress LANGUAGE plpgsql AS $$
+DECLARE
+    progress pgttl._progress;
+BEGIN
+    SELECT * INTO progress FROM pgttl._own_progress AS x WHERE x.policy_id = policy.id;
+    RETURN progress;
+END
+$$;
+
+-- Progress is only about pace, so a batch does not wait for another that is writing it.
+CREATE OR REPLACE FUNCTION pgttl._save_progress(progress pgttl._progress)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM pgttl._own_progress AS x WHERE x.policy_id = progress.policy_id FOR UPDATE SKIP LOCKED;
+    IF FOUND THEN
+        UPDATE pgttl._own_progress AS x
+        SET last_pass_at = progress.last_pass_at, last_work_at = progress.last_work_at,
+            slow_batch_size = progress.slow_batch_size, saved_pass = progress.saved_pass,
+            error_sqlstate = progress.error_sqlstate, error_message = progress.error_message,
+            error_count = progress.error_count, retry_at = progress.retry_at,
+            overflow_rows = progress.overflow_rows, overflow_mark = progress.overflow_mark,
+            overflow_locator = progress.overflow_locator, overflow_count = progress.overflow_count,
+            overflow_until = progress.overflow_until
+        WHERE x.policy_id = progress.policy_id;
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._failing(policy pgttl._policies, retry_later_than timestamptz)
+RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT f.locator FROM pgttl._own_failures AS f
+                 WHERE f.policy_id = policy.id AND f.retry_at > retry_later_than);
+END
+$$;
+
+-- An error's text can quote a row's key, which a policy that audits only counts keeps nowhere.
+CREATE OR REPLACE FUNCTION pgttl._storable_error(
+    policy pgttl._policies, code text, message text, hint text
+)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN policy.audit = 'counts' AND pgttl._is_about_a_value(code)
+                THEN format('SQLSTATE %s; the text is withheld since audit is counts', code)
+                ELSE pgttl._with_hint(message, hint) END
+$$;
+
+-- Ends every back-off of a policy.
+CREATE OR REPLACE FUNCTION pgttl._retry_now(for_policy bigint)
+RETURNS void LANGUAGE sql AS $$
+    UPDATE pgttl._own_failures SET retry_at = clock_timestamp() WHERE policy_id = for_policy;
+    UPDATE pgttl._own_progress
+    SET last_work_at = NULL, saved_pass = NULL,
+        retry_at = CASE WHEN retry_at IS NOT NULL THEN clock_timestamp() END,
+        overflow_until = CASE WHEN overflow_rows > 0 THEN clock_timestamp() END
+    WHERE policy_id = for_policy;
+$$;
+
+-- Ends the back-offs that last longer than any could have been set to, and restarts a timed pause
+-- that has not begun yet. It changes nothing else, so anyone may call it. Was there any?
+CREATE OR REPLACE FUNCTION pgttl._correct_waits(for_policy bigint)
+RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    moment CONSTANT timestamptz := clock_timestamp();
+    -- The minute is for a wait that another session sets while this runs.
+    latest CONSTANT timestamptz := moment + interval '1 minute'
+        + greatest((pgttl._settings_of(for_policy)).retry_after, '1 hour');
+    corrected boolean;
+BEGIN
+    WITH failures AS (
+        UPDATE pgttl._failures AS f SET retry_at = moment
+        WHERE f.policy_id = for_policy AND f.retry_at > latest RETURNING 1),
+    progress AS (
+        UPDATE pgttl._progress AS g
+        SET retry_at = CASE WHEN g.retry_at > latest THEN moment ELSE g.retry_at END,
+            overflow_until = CASE WHEN g.overflow_until > latest THEN moment ELSE g.overflow_until END
+        WHERE g.policy_id = for_policy AND greatest(g.retry_at, g.overflow_until) > latest RETURNING 1),
+    pause AS (
+        UPDATE pgttl._policies AS p
+        SET paused_until = pgttl._wait_ends(p.paused_at, p.paused_until), paused_at = moment
+        WHERE p.id = for_policy AND p.paused_at > clock_timestamp() AND isfinite(p.paused_until) RETURNING 1)
+    SELECT EXISTS (TABLE failures UNION ALL TABLE progress UNION ALL TABLE pause) INTO corrected;
+    RETURN corrected;
+END
+$$;

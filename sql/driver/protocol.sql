@@ -1,0 +1,142 @@
+-- Version 1 of the protocol that drivers speak. A supervisor calls nothing else that is private,
+-- so it keeps working through any upgrade whose pgttl._protocols() still lists 1.
+--
+-- A release may add keys to these results. Any other change is a new version, beside this one.
+-- Times are seconds from now: Python holds neither infinity nor the year 20000. A memo is opaque.
+-- The channel pgttl carries "write ID" and "change ID" (0: every policy), "ping", "pong" and "yield".
+-- The channel pgttl_events carries a subscription's name.
+
+CREATE OR REPLACE FUNCTION pgttl._protocols()
+RETURNS integer[] LANGUAGE sql IMMUTABLE
+RETURN ARRAY[1];
+
+-- Raises unless the role may drive every policy.
+CREATE OR REPLACE FUNCTION pgttl._v1_check()
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._require_level('driver', 'run the supervisor')
+$$;
+
+-- [{id, name, dropped, stamp}] of the policies that the role may drive.
+CREATE OR REPLACE FUNCTION pgttl._v1_roster()
+RETURNS jsonb LANGUAGE sql AS $$
+    SELECT pgttl._require_level('driver', 'drive policies') WHERE NOT pgttl._has_level('owner');
+    SELECT coalesce(jsonb_agg(r ORDER BY r.id), '[]') FROM pgttl._roster AS r
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._standing_as_json(standing pgttl._standing)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN jsonb_build_object(
+        'state', standing.state, 'due_estimate', standing.due_estimate, 'failing_rows', standing.failing_rows,
+        'error', standing.last_error,
+        'due_in', CASE WHEN standing.state <> 'paused' AND standing.next_deadline IS NOT NULL THEN greatest(-1e10,
+            date_part('epoch', standing.next_deadline) - date_part('epoch', clock_timestamp())) END);
+END
+$$;
+
+-- A key is there only where the step has something to say under it, but for the first three.
+CREATE OR REPLACE FUNCTION pgttl._step_as_json(step pgttl._step)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    memo pgttl._memo := step.memo;
+    report CONSTANT pgttl._batch_report := step.report;
+    pass CONSTANT pgttl._pass := report.pass;
+    standing pgttl._standing := step.standing;
+    result jsonb;
+BEGIN
+    memo.build := pgttl._build();
+    memo.written_at := clock_timestamp();
+    result := jsonb_build_object(
+        'memo', jsonb_strip_nulls(to_jsonb(memo)), 'wait', step.wait, 'in_pass', coalesce(memo.in_pass, false)
+    ) || jsonb_strip_nulls(jsonb_build_object(
+        'dropped', step.dropped, 'delay', step.delay, 'settled', report.settled, 'lag', report.lag,
+        'timed_out', report.timed_out, 'error', report.error,
+        'finished', CASE WHEN (pass.cursor).done THEN jsonb_build_object(
+            'settled', coalesce(pass.settled, 0), 'failed', coalesce(pass.failed, 0), 'locked', coalesce(pass.locked, 0),
+            'seconds', coalesce(date_part('epoch', clock_timestamp() - pass.began), 0)) END));
+    IF standing.state IS NULL THEN
+        RETURN result;
+    ELSIF standing.locked THEN
+        standing.last_error := NULL;  -- it will pass, and is not worth a line of the log
+    END IF;
+    RETURN result || jsonb_build_object('status', pgttl._standing_as_json(standing),
+        'pass_in', pgttl._seconds_until(memo.pass_at), 'needs_notify', step.needs_notify);
+END
+$$;
+
+-- See driver/steps.sql.
+CREATE OR REPLACE FUNCTION pgttl._v1_step(
+    policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean
+)
+RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    settings CONSTANT pgttl._settings := pgttl._settings_of(policy_id);
+    policy pgttl._policies;
+    known pgttl._memo;
+    chosen record;
+BEGIN
+    -- A memo from another install, or from a clock that has been put back since, is forgotten.
+    IF memo ->> 'build' <> pgttl._build() OR (memo ->> 'written_at')::timestamptz > clock_timestamp() THEN
+        cause := CASE WHEN memo -> 'in_pass' = 'true' AND NOT leading_now THEN 'run' ELSE 'change' END;
+    ELSE
+        known := jsonb_populate_record(known, memo);
+    END IF;
+    SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id AND pgttl._may_drive(x.home);
+    IF policy.id IS NULL OR policy.dropped_at IS NOT NULL THEN
+        RETURN pgttl._step_as_json(pgttl._step_dropped(policy_id, known));
+    END IF;
+    chosen := pgttl._choose_step(policy, settings, known, cause, leading_now);
+    RETURN pgttl._step_as_json(CASE chosen.kind
+        WHEN 'batch' THEN pgttl._step_batch(policy, settings, chosen.memo)
+        WHEN 'look' THEN pgttl._step_look(policy, settings, chosen.memo, leading_now, estimate)
+        ELSE pgttl._rest(chosen.memo, chosen.wait) END);
+END
+$$;
+
+-- The "status" of a step, with the next deadline in ISO 8601 too.
+CREATE OR REPLACE FUNCTION pgttl._v1_status(policy_id bigint, estimate boolean)
+RETURNS jsonb LANGUAGE sql AS $$
+    SELECT pgttl._standing_as_json(x) || jsonb_build_object(
+        'next_deadline', x.next_deadline, 'order', greatest(date_part('epoch', x.next_deadline), -1e18))
+    FROM pgttl._inspect(policy_id, estimate) AS x
+$$;
+
+-- Trims some of every policy's audit. Is there more to trim?
+CREATE OR REPLACE FUNCTION pgttl._v1_trim()
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT count(*) > 0 FROM pgttl._roster AS r WHERE pgttl._trim(r.id) = '-infinity'
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._v1_follow(memo jsonb, heard bigint[], rank integer)
+RETURNS jsonb LANGUAGE sql AS $$
+    SELECT pgttl._follow(memo, heard, rank)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._v1_set_alarm(wait double precision)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._set_alarm(wait)
+$$;
+
+-- A supervisor that cannot hold the lead says that it is alive.
+CREATE OR REPLACE FUNCTION pgttl._v1_alive()
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._note_driver('supervisor', '15 s')
+$$;
+
+-- Rendezvous hashing: each supervisor of several databases shows its rank for this one as a lock,
+-- which goes with its session. The highest rank should lead.
+CREATE OR REPLACE FUNCTION pgttl._v1_enlist(rank integer)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pg_advisory_lock_shared(pgttl._lock_class('member'), rank)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._v1_outranked(rank integer)
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT pgttl._outranked(rank)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._v1_resign()
+RETURNS void LANGUAGE sql AS $$
+    SELECT set_config('pgttl.leading', 'off', false);
+    SELECT pg_advisory_unlock(pgttl._lock_class('leader'), 0);
+$$;

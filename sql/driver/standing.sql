@@ -1,0 +1,130 @@
+-- How a policy stands, as a driver or a monitor sees it: no key and no row's value.
+
+CREATE TYPE pgttl._standing AS (
+    state text,
+    work_at timestamptz,        -- when a row is due
+    next_deadline timestamptz,  -- when a pass may then take it
+    due_estimate bigint,
+    failing_rows bigint,
+    last_error text,
+    locked boolean
+);
+
+-- Work that is due inside run_window keeps its own time, so that it shows as overdue.
+CREATE OR REPLACE FUNCTION pgttl._next_pass_at(policy pgttl._policies, work_at timestamptz)
+RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    earliest CONSTANT timestamptz := greatest(work_at, clock_timestamp());
+    opens CONSTANT timestamptz := pgttl._in_window((pgttl._settings_of(policy.id)).run_window, earliest);
+BEGIN
+    RETURN CASE WHEN work_at IS NULL OR opens = earliest THEN work_at ELSE opens END;
+END
+$$;
+
+-- Never raises for the policy's sake, and does not wait for a table that is locked.
+CREATE OR REPLACE FUNCTION pgttl._inspect(policy_id bigint, estimate boolean, OUT standing pgttl._standing)
+LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
+DECLARE
+    policy pgttl._policies;
+    health record;
+    sight pgttl._sight;
+    hint text;
+BEGIN
+    SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id;
+    SELECT x.error, x.failing_rows, x.row_sqlstate INTO health FROM pgttl._health AS x WHERE x.policy_id = policy.id;
+    standing.failing_rows := health.failing_rows;
+    standing.last_error := coalesce(health.error, CASE WHEN health.failing_rows > 0 THEN format(
+        '%s failing (SQLSTATE %s); see pgttl.failures',
+        CASE health.failing_rows WHEN 1 THEN '1 row is' ELSE health.failing_rows || ' rows are' END,
+        health.row_sqlstate) END);
+    standing.state := CASE WHEN standing.last_error IS NULL THEN 'ok' ELSE 'failing' END;
+    standing.locked := false;
+    IF policy.paused_until > clock_timestamp() THEN
+        standing.state := 'paused';
+        standing.next_deadline := nullif(policy.paused_until, 'infinity');
+        RETURN;
+    END IF;
+
+    BEGIN
+        sight := jsonb_populate_record(sight, pgttl._call(policy, 'look', jsonb_build_object('estimate', estimate)));
+        RAISE SQLSTATE 'TT000';  -- lets go of the table's locks
+    EXCEPTION
+        WHEN SQLSTATE 'TT000' THEN
+            NULL;
+        WHEN OTHERS THEN
+            GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+            standing.locked := pgttl._is_conflict(SQLSTATE);
+            standing.state := CASE WHEN standing.locked THEN standing.state ELSE 'broken' END;
+            standing.last_error := CASE WHEN standing.locked THEN 'another transaction has locked the table'
+                ELSE pgttl._shown_error(policy.home, SQLSTATE,
+                                        pgttl._storable_error(policy, SQLSTATE, SQLERRM, hint)) END;
+            RETURN;
+    END;
+    IF sight.needs_index THEN
+        standing.state := 'needs_index';
+        standing.last_error := pgttl._needs_index_message(policy);
+        RETURN;
+    END IF;
+    standing.work_at := sight.work_at;
+    standing.due_estimate := sight.due_estimate;
+    standing.next_deadline := pgttl._next_pass_at(policy, sight.work_at);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._can_run(standing pgttl._standing)
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (standing).state IN ('ok', 'failing') AND NOT (standing).locked;
+
+-- Why a batch must wait for the replicas, or NULL. Runs as the driver, since the lag is shown only
+-- to pg_read_all_stats. A limit that cannot be checked holds the work back.
+CREATE OR REPLACE FUNCTION pgttl._replica_delay(max_lag interval)
+RETURNS text LANGUAGE sql AS $$
+    SELECT min(CASE
+        WHEN r.state IS NULL THEN format(
+            'max_replica_lag is set, but role %I cannot see the lag. GRANT pg_read_all_stats TO %1$I;',
+            current_user)
+        WHEN r.replay_lag > max_lag AND r.replay_lsn < pg_current_wal_flush_lsn()
+            THEN 'waiting for a replica that is further behind than max_replica_lag' END)
+    FROM pg_stat_replication AS r
+$$;
+
+-- Has a row fallen due with no trigger firing, as in a rewrite of the table, while the leader sleeps
+-- past it and will not poll?
+CREATE OR REPLACE FUNCTION pgttl._is_overslept(for_policy bigint, work_at timestamptz)
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT CASE WHEN -pgttl._leader_lateness() > 2 + coalesce(date_part('epoch',
+                         pgttl._poll_every(ROW(p.*), (pgttl._settings_of(p.id)).poll_every, false)), 0)
+                THEN pg_sequence_last_value(pgttl._gate(ROW(p.*))) > pgttl._gate_value(ROW(p.*), work_at) END
+    FROM pgttl._seen_policies AS p WHERE p.id = for_policy AND p.wake = 'notify'
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._status(
+    for_policy bigint, driver text,
+    OUT state text, OUT next_deadline timestamptz, OUT overdue_by interval, OUT due_estimate bigint,
+    OUT failing_rows bigint, OUT last_error text
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    max_lag CONSTANT interval := (pgttl._settings_of(for_policy)).max_replica_lag;
+BEGIN
+    SELECT x.state, x.next_deadline, x.due_estimate, x.failing_rows, x.last_error
+    INTO state, next_deadline, due_estimate, failing_rows, last_error
+    FROM pgttl._inspect(for_policy, true) AS x;
+    IF next_deadline <= clock_timestamp() AND state <> 'paused' THEN
+        overdue_by := clock_timestamp() - greatest(next_deadline, '0001-01-01 00:00+00');
+        IF state = 'ok' AND driver IS NULL THEN
+            state := 'stalled';
+        ELSIF state = 'ok' AND driver = 'supervisor' AND pgttl._is_overslept(for_policy, next_deadline) THEN
+            PERFORM pg_sleep(0.2);  -- a notification may be on its way
+            IF pgttl._is_overslept(for_policy, next_deadline)
+                    AND (pgttl._inspect(for_policy, false)).next_deadline <= next_deadline THEN
+                state := 'stalled';
+                last_error := 'rows fell due with no write to announce them, and the supervisor is asleep.'
+                    ' Call pgttl.wake';
+            END IF;
+        ELSIF max_lag IS NOT NULL THEN
+            last_error := coalesce(last_error, pgttl._replica_delay(max_lag));
+        END IF;
+    END IF;
+END
+$$;

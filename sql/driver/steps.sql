@@ -1,0 +1,248 @@
+-- A driver takes one step for a policy, keeps the memo that comes back, and steps again after the
+-- wait that is named, or on a notification. A step is a transaction: a batch, a look, or a rest.
+
+-- What a driver remembers of a policy. It is only a hint about pace and position.
+CREATE TYPE pgttl._memo AS (
+    build text,
+    written_at timestamptz,
+    in_pass boolean,
+    pass pgttl._pass,
+    ready_at timestamptz,       -- the throttle: no batch before this
+    pass_at timestamptz,        -- when the next pass begins
+    ended_at timestamptz,       -- of the last pass
+    idle_passes integer,        -- passes in a row that settled nothing
+    left_locked boolean,
+    heard_at timestamptz,       -- the last notification
+    quiet_until timestamptz,
+    writers text [],            -- the barrier: open transactions that may have stayed silent
+    writer_wait double precision,
+    refresh_at timestamptz
+);
+
+CREATE TYPE pgttl._step AS (
+    memo pgttl._memo,
+    wait double precision,      -- seconds; NULL is until a notification
+    dropped boolean,
+    delay text,                 -- why a batch was put off
+    report pgttl._batch_report, -- of a batch
+    standing pgttl._standing,   -- of a look
+    needs_notify boolean        -- only a notification would tell of an earlier row
+);
+
+CREATE OR REPLACE FUNCTION pgttl._rest(memo pgttl._memo, wait double precision, OUT step pgttl._step)
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    step.memo := memo;
+    step.wait := wait;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._step_batch(
+    policy pgttl._policies, settings pgttl._settings, memo pgttl._memo, OUT step pgttl._step
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    began CONSTANT timestamptz := clock_timestamp();
+    report pgttl._batch_report;
+    pass pgttl._pass;
+    hint text;
+BEGIN
+    IF settings.max_replica_lag IS NOT NULL AND pgttl._sits_out(policy) IS NULL THEN
+        step := pgttl._rest(memo, 0.5);
+        step.delay := pgttl._replica_delay(settings.max_replica_lag);
+        IF step.delay IS NOT NULL THEN
+            RETURN;
+        END IF;
+    END IF;
+    BEGIN
+        report := jsonb_populate_record(report, pgttl._call(
+            policy, 'batch', jsonb_build_object('pass', memo.pass, 'start_at', memo.pass_at), 'drive'));
+    EXCEPTION WHEN OTHERS THEN
+        GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+        report := pgttl._give_up(memo.pass, (SELECT pgttl._with_hint(SQLERRM, hint) FROM pgttl._roster AS r
+                                             WHERE r.id = policy.id AND NOT r.dropped));
+    END;
+
+    pass := report.pass;
+    memo.in_pass := (pass.cursor).done IS NOT TRUE;
+    memo.pass := CASE WHEN memo.in_pass THEN pass END;
+    memo.pass_at := NULL;
+    memo.quiet_until := NULL;
+    memo.ready_at := greatest(began + make_interval(secs => report.settled / settings.max_rows_per_second),
+                              clock_timestamp() + make_interval(secs => report.wait));
+    IF NOT memo.in_pass THEN
+        memo.left_locked := pass.locked > 0;
+        memo.idle_passes := CASE WHEN pass.settled > 0 THEN 0 ELSE coalesce(memo.idle_passes, 0) + 1 END;
+        memo.ended_at := clock_timestamp();
+    END IF;
+    step := pgttl._rest(memo, CASE WHEN memo.in_pass THEN coalesce(pgttl._seconds_until(memo.ready_at), 0) ELSE 0 END);
+    step.report := report;
+END
+$$;
+
+-- The earliest time at which pace lets the next pass begin.
+CREATE OR REPLACE FUNCTION pgttl._not_before(
+    for_policy bigint, settings pgttl._settings, memo pgttl._memo, work_at timestamptz
+)
+RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    -- Work that outlasted the last pass is locked, and is tried again within a second.
+    again CONSTANT timestamptz := CASE WHEN work_at <= memo.ended_at
+        THEN memo.ended_at + interval '100 ms' * 2 ^ least(memo.idle_passes, 3) END;
+    health record;
+BEGIN
+    SELECT x.last_work_at, x.retry_at INTO health FROM pgttl._health AS x WHERE x.policy_id = for_policy;
+    RETURN greatest(health.retry_at, memo.ready_at, CASE
+        WHEN memo.left_locked AND again IS NOT NULL AND settings.max_rows_per_pass IS NULL THEN again
+        ELSE greatest(health.last_work_at + settings.min_interval, CASE WHEN memo.idle_passes > 1 THEN again END) END);
+END
+$$;
+
+-- Arms the gate for the next deadline, behind a barrier. A writer may have read the old value,
+-- stayed silent, and not yet committed. So when the gate moves later or leaves the disarmed state,
+-- note who has read it, and only then read the deadline again; and look once more as each ends.
+CREATE OR REPLACE FUNCTION pgttl._arm(policy pgttl._policies, work_at timestamptz, writers text[])
+RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    armed CONSTANT bigint := pgttl._gate_value(policy, work_at);
+BEGIN
+    IF (armed <= pgttl._set_gate(policy.id, armed)) IS NOT TRUE THEN
+        RETURN pgttl._gate_readers(policy);
+    ELSIF writers = '{}' THEN
+        RETURN NULL;
+    END IF;
+    RETURN ARRAY(SELECT unnest(writers) INTERSECT SELECT unnest(pgttl._gate_readers(policy)));
+END
+$$;
+
+-- Finds when the next pass is, and for a leader sets the gate to match.
+CREATE OR REPLACE FUNCTION pgttl._step_look(
+    policy pgttl._policies, settings pgttl._settings, memo pgttl._memo, leading_now boolean, estimate boolean,
+    OUT step pgttl._step
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    standing pgttl._standing;
+    writers text[] := coalesce(memo.writers, '{}');
+    armed_at timestamptz;
+    retry_at timestamptz;
+    look_at timestamptz;
+BEGIN
+    -- A look writes only gates and trims, which a crash may lose.
+    PERFORM set_config('synchronous_commit', 'off', true);
+    PERFORM pgttl._correct_waits(policy.id);
+    SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy.id;
+    standing := pgttl._inspect(policy.id, estimate);
+    IF leading_now AND policy.wake = 'notify' THEN
+        -- No notification could bring a pass forward that is due, or is held back by pace.
+        IF pgttl._can_run(standing) AND (standing.work_at <= greatest(
+                clock_timestamp(), pgttl._not_before(policy.id, settings, memo, standing.work_at))) IS NOT TRUE THEN
+            writers := pgttl._arm(policy, standing.work_at, writers);
+            IF writers IS NOT NULL THEN
+                armed_at := standing.work_at;
+                standing := pgttl._inspect(policy.id, estimate);
+                -- Never sleep past the gate, even if its row has gone: later writers are silent.
+                standing.work_at := least(standing.work_at, armed_at);
+            END IF;
+        ELSE
+            PERFORM pgttl._set_gate(policy.id, NULL);
+            writers := NULL;
+        END IF;
+    END IF;
+
+    memo.pass_at := NULL;
+    IF pgttl._can_run(standing) THEN
+        SELECT x.retry_at INTO retry_at FROM pgttl._health AS x WHERE x.policy_id = policy.id;
+        IF coalesce(standing.work_at, retry_at) IS NOT NULL THEN
+            memo.pass_at := pgttl._in_window(settings.run_window, greatest(least(standing.work_at, retry_at),
+                pgttl._not_before(policy.id, settings, memo, standing.work_at), clock_timestamp()));
+        END IF;
+    END IF;
+    memo.writer_wait := CASE WHEN writers <> '{}' THEN
+        CASE WHEN memo.writers = writers THEN least(memo.writer_wait * 2, 0.25) ELSE 0.02 END END;
+    memo.writers := writers;
+    memo.quiet_until := NULL;
+    look_at := least(
+        clock_timestamp() + make_interval(secs => memo.writer_wait),
+        CASE WHEN standing.state = 'paused' THEN standing.next_deadline
+             WHEN standing.locked THEN clock_timestamp() + interval '500 ms'
+             WHEN standing.state = 'broken' THEN clock_timestamp() + least(settings.retry_after, settings.poll_every)
+             ELSE clock_timestamp()
+                  + pgttl._poll_every(policy, settings.poll_every, standing.state = 'needs_index') END,
+        memo.refresh_at, pgttl._trim(policy.id));
+    step := pgttl._rest(memo, pgttl._seconds_until(least(memo.pass_at - pgttl._head_start(), look_at)));
+    step.standing := standing;
+    step.needs_notify := policy.wake = 'notify' AND pgttl._can_run(standing);
+END
+$$;
+
+-- A dropped policy is still stepped, until its audit has been trimmed away.
+CREATE OR REPLACE FUNCTION pgttl._step_dropped(policy_id bigint, memo pgttl._memo, OUT step pgttl._step)
+LANGUAGE plpgsql AS $$
+BEGIN
+    step.dropped := true;
+    step.wait := pgttl._seconds_until(pgttl._trim(policy_id));
+    IF memo.in_pass THEN
+        step.report := pgttl._give_up(memo.pass, NULL);
+    END IF;
+END
+$$;
+
+-- Decides what the step is: batch, look, or a rest, which it then has taken.
+-- "cause" is timer, write (a trigger's notification), change (of the policy, or a new leader), or
+-- run (begin a pass now). "leading_now" is true for the one driver that listens and sets gates.
+CREATE OR REPLACE FUNCTION pgttl._choose_step(
+    policy pgttl._policies, settings pgttl._settings, INOUT memo pgttl._memo, cause text, leading_now boolean,
+    OUT kind text, OUT wait double precision
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment CONSTANT timestamptz := clock_timestamp();
+BEGIN
+    kind := 'rest';
+    wait := 0;
+    IF cause = 'run' THEN
+        memo.in_pass := true;
+        memo.pass := NULL;
+        -- A batch needs a transaction that has written nothing.
+        IF pgttl._correct_waits(policy.id) THEN
+            RETURN;
+        END IF;
+    ELSIF cause = 'change' THEN
+        memo.pass_at := NULL;
+        memo.ready_at := NULL;
+        memo.ended_at := NULL;
+        memo.quiet_until := NULL;
+        PERFORM pgttl._set_gate(policy.id, NULL) WHERE leading_now;  -- so that the next arming takes a barrier
+    END IF;
+
+    IF policy.generated_by = pgttl._build() THEN
+        memo.refresh_at := NULL;
+    ELSIF (memo.refresh_at > moment) IS NOT TRUE THEN
+        -- A stale policy works meanwhile, so this waits for no lock, and is tried again later.
+        PERFORM pgttl._try_refresh(policy.id, '100ms');
+        memo.pass_at := NULL;
+        memo.refresh_at := clock_timestamp() + settings.retry_after;
+        RETURN;
+    END IF;
+
+    IF memo.in_pass OR memo.pass_at <= moment + pgttl._head_start() THEN
+        IF cause IN ('timer', 'run') AND (memo.ready_at > moment) IS NOT TRUE THEN
+            kind := 'batch';
+        ELSIF cause = 'write' THEN
+            PERFORM pgttl._set_gate(policy.id, NULL);
+        END IF;
+        wait := coalesce(pgttl._seconds_until(memo.ready_at), 0);
+    ELSIF cause = 'write' AND (settings.notify_window > '0' OR memo.quiet_until IS NOT NULL
+                               OR memo.heard_at > moment - interval '50 ms') THEN
+        -- Without this rest, a table that is usually empty in scope would notify on every write.
+        PERFORM pgttl._set_gate(policy.id, NULL);
+        memo.quiet_until := coalesce(memo.quiet_until, moment + greatest(settings.notify_window, '50 ms'));
+        memo.heard_at := memo.quiet_until;
+        wait := pgttl._seconds_until(least(memo.quiet_until, memo.pass_at));
+    ELSE
+        memo.heard_at := CASE cause WHEN 'write' THEN moment ELSE memo.heard_at END;
+        kind := 'look';
+    END IF;
+END
+$$;

@@ -1,0 +1,143 @@
+-- Applying a policy's action to some rows: all of them, or an error and none.
+
+-- Rows of one leaf table. Raises unless each row that it set out to change is changed and done with.
+-- With "range_limit", two ctids bound the rows, and that is the most that may be changed.
+-- The user's triggers and routines run in here, and are planned in the usual way.
+CREATE OR REPLACE FUNCTION pgttl._change_rows(
+    context pgttl._context, leaf oid, tids tid[], locators text[], range_limit integer DEFAULT NULL
+)
+RETURNS pgttl._attempt LANGUAGE plpgsql SET plan_cache_mode = auto AS $$
+DECLARE
+    action CONSTANT pgttl._action := context.action;
+    has_places CONSTANT boolean := (context.target).has_places;
+    offered CONSTANT integer := cardinality(tids);
+    origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
+    change pgttl._change := ROW(leaf, 0, NULL, NULL);
+    before pgttl._change;
+    missed bigint := 0;
+    unfinished bigint := 0;
+BEGIN
+    IF has_places AND (locators IS NOT NULL OR action.reads_first) THEN
+        SELECT x.locked INTO tids
+        FROM pgttl._query(pgttl._lock_sql(context, leaf), context.moment, leaf, tids) AS x (locked tid[]);
+        missed := offered - cardinality(tids);
+    END IF;
+    IF action.reads_first THEN
+        SELECT coalesce(x.free, '{}'), x.keys, x.data INTO tids, before.keys, before.data
+        FROM pgttl._query(pgttl._read_sql(context, leaf), context.moment, leaf, tids)
+            AS x (free tid[], keys text, data text);
+    END IF;
+    IF offered > 0 AND tids = '{}' THEN
+        RETURN ROW(NULL, 0, missed, NULL, NULL, NULL)::pgttl._attempt;
+    END IF;
+
+    PERFORM set_config('pgttl.origin', 'ttl_expire', true);
+    IF action.only_counts THEN
+        change.settled := pgttl._row_count(pgttl._change_sql(context, leaf), context.moment, leaf, tids, locators);
+    ELSE
+        SELECT x.* INTO change.settled, change.keys, change.data, unfinished
+        FROM pgttl._query(pgttl._change_sql(context, leaf), context.moment, leaf, tids, locators)
+            AS x (settled bigint, keys text, data text, undone bigint);
+    END IF;
+    PERFORM set_config('pgttl.origin', origin, true);
+
+    IF NOT has_places THEN
+        missed := offered - change.settled;
+    ELSIF change.settled > range_limit THEN
+        RAISE program_limit_exceeded;  -- the range was denser than the last; a pick will follow
+    ELSIF range_limit IS NULL AND change.settled <> cardinality(tids) THEN
+        -- Without a lock this may be a concurrent write, and the careful attempt will tell.
+        RAISE USING ERRCODE = '27000', MESSAGE = 'a trigger kept the row from being changed',
+            HINT = 'Let the trigger pass when pgttl.origin is ttl_expire, or keep such rows out'
+                   ' with only_when.';
+    END IF;
+    IF unfinished = 0 AND action.verifies THEN
+        SELECT x.still_due INTO unfinished
+        FROM pgttl._query(pgttl._still_due_sql(context, leaf), context.moment, leaf, tids) AS x (still_due bigint);
+    END IF;
+    IF unfinished > 0 THEN
+        RAISE USING ERRCODE = '27000',
+            MESSAGE = coalesce(action.unfinished_error, 'the row was still due after the policy''s action'),
+            HINT = coalesce(action.unfinished_hint, 'The action must remove the row, take it out of only_when,'
+                ' or move its deadline into the future: count a new deadline from now().');
+    END IF;
+    IF action.reads_first THEN
+        change.keys := before.keys;
+        change.data := before.data;
+    END IF;
+    RETURN ROW(ARRAY[change], change.settled, missed, NULL, NULL, NULL)::pgttl._attempt;
+END
+$$;
+
+-- Deferred constraints would fail at commit, past any EXCEPTION block. "fire" runs them now, as
+-- the policy's role. "check" tries them and puts the caller's modes back. "leave" does neither.
+CREATE OR REPLACE FUNCTION pgttl._run_deferred(policy pgttl._policies, manner text)
+RETURNS void LANGUAGE plpgsql SET plan_cache_mode = auto AS $$
+DECLARE
+    origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
+BEGIN
+    IF manner = 'leave' THEN
+        RETURN;
+    END IF;
+    PERFORM set_config('pgttl.origin', 'ttl_expire', true);
+    PERFORM pgttl._execute_as_written(policy.search_path, 'SET CONSTRAINTS ALL IMMEDIATE');
+    IF manner = 'check' THEN
+        RAISE SQLSTATE 'TT000';
+    END IF;
+    SET CONSTRAINTS ALL DEFERRED;  -- the batch's next rows may rely on deferral too
+    PERFORM set_config('pgttl.origin', origin, true);
+EXCEPTION WHEN SQLSTATE 'TT000' THEN
+    RETURN;
+END
+$$;
+
+-- Settles the picked rows from "low" to "high" in a subtransaction, and returns its error if any.
+-- With none, it tries the statements alone, which tells a table's fault from a row's.
+CREATE OR REPLACE FUNCTION pgttl._make_attempt(
+    context pgttl._context, picked pgttl._picked, low integer, high integer, range_limit integer DEFAULT NULL
+)
+RETURNS pgttl._attempt LANGUAGE plpgsql AS $$
+DECLARE
+    target CONSTANT pgttl._target := context.target;
+    attempt pgttl._attempt := ROW(NULL, 0, 0, NULL, NULL, NULL);
+    part pgttl._attempt;
+    in_leaf record;
+BEGIN
+    IF high < low OR range_limit IS NOT NULL OR NOT target.has_children THEN
+        attempt := pgttl._change_rows(context, coalesce(picked.leaves[low], target.relation),
+                                      picked.tids[low:high], picked.locators[low:high], range_limit);
+    ELSE
+        FOR in_leaf IN
+            SELECT r.leaf, array_agg(r.tid) AS tids, array_agg(r.locator) FILTER (WHERE r.locator IS NOT NULL) AS locators
+            FROM unnest(picked.leaves[low:high], picked.tids[low:high], picked.locators[low:high])
+                AS r (leaf, tid, locator)
+            GROUP BY r.leaf
+        LOOP
+            -- A table that joined the tree after it was checked waits for the next batch.
+            PERFORM pgttl._refuse(in_leaf.leaf <> ALL (target.leaves), '40001',
+                format('%s gained a child', target.name), 'Try again.');
+            part := pgttl._change_rows(context, in_leaf.leaf, in_leaf.tids, in_leaf.locators);
+            attempt.changes := attempt.changes || part.changes;
+            attempt.settled := attempt.settled + part.settled;
+            attempt.missed := attempt.missed + part.missed;
+        END LOOP;
+    END IF;
+    IF high < low THEN
+        RAISE SQLSTATE 'TT000';
+    END IF;
+    PERFORM pgttl._run_deferred(context.policy, context.deferred);
+    RETURN attempt;
+EXCEPTION
+    WHEN SQLSTATE 'TT000' THEN
+        RETURN attempt;
+    WHEN OTHERS OR query_canceled OR assert_failure THEN
+        -- A cancel request is not ours to swallow. statement_timeout means the batch was too big.
+        IF SQLSTATE = '57014' AND (clock_timestamp() - statement_timestamp()
+                                   >= pgttl._statement_timeout()) IS NOT TRUE THEN
+            RAISE;
+        END IF;
+        attempt := ROW(NULL, 0, 0, SQLSTATE, SQLERRM, NULL);
+        GET STACKED DIAGNOSTICS attempt.error_hint = PG_EXCEPTION_HINT;
+        RETURN attempt;
+END
+$$;

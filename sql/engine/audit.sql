@@ -1,0 +1,109 @@
+-- Recording a batch, and all that follows from the record: totals, events, and trimming.
+
+CREATE OR REPLACE FUNCTION pgttl._batch_rows(
+    row_count integer, key_columns text[], keys json, data json
+)
+RETURNS TABLE (key jsonb, data jsonb) LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN cardinality(key_columns) = 1 THEN jsonb_build_object(key_columns[1], r.key)
+                ELSE (SELECT jsonb_object_agg(c.name, r.key -> (c.place::integer - 1))
+                      FROM unnest(key_columns) WITH ORDINALITY AS c (name, place)) END,
+           r.data
+    FROM ROWS FROM (generate_series(1, row_count), jsonb_array_elements(keys::jsonb),
+                    jsonb_array_elements(data::jsonb)) AS r (place, key, data)
+$$;
+
+-- A batch has its number before it changes anything. One that settles nothing leaves a gap.
+CREATE OR REPLACE FUNCTION pgttl._number_batch(context pgttl._context)
+RETURNS pgttl._context LANGUAGE plpgsql AS $$
+BEGIN
+    context.number := nextval('pgttl._batches_batch_seq');
+    context.opened_at := clock_timestamp();
+    RETURN context;
+END
+$$;
+
+-- Every batch ends here, in the transaction that made its changes.
+CREATE OR REPLACE FUNCTION pgttl._end_batch(context pgttl._context, outcome pgttl._outcome, why text)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    policy CONSTANT pgttl._policies := context.policy;
+BEGIN
+    IF outcome.settled = 0 THEN
+        RETURN;
+    END IF;
+    PERFORM set_config('pgttl.recording', 'on', true);
+    INSERT INTO pgttl._own_batches
+        (batch, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, data)
+    OVERRIDING SYSTEM VALUE
+    SELECT context.number, policy.id, context.moment, clock_timestamp() - context.opened_at, sum(c.settled),
+           policy.action, why, outcome.key_columns,
+           ('[' || string_agg(c.keys, ',') || ']')::json, ('[' || string_agg(c.data, ',') || ']')::json
+    FROM unnest(outcome.changes) AS c;
+    IF current_setting('wal_level') = 'logical' THEN
+        PERFORM pg_logical_emit_message(true, 'pgttl', jsonb_build_object(
+            'origin', 'ttl_expire', 'policy', policy.name, 'table', (context.target).name, 'action', policy.action,
+            'reason', why, 'batch', context.number, 'rows', outcome.settled)::text);
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._on_batch()
+RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    moment CONSTANT timestamptz := least(NEW.settled_at, clock_timestamp());
+    s record;
+BEGIN
+    INSERT INTO pgttl._tallies (policy_id, settled) VALUES (NEW.policy_id, NEW.row_count);
+    -- The lock makes unsubscribe wait for these events, so that it deletes them too.
+    FOR s IN
+        SELECT x.id, x.name, p.name AS policy
+        FROM pgttl._subscriptions AS x, pgttl._policies AS p
+        WHERE p.id = NEW.policy_id AND coalesce(x.home = p.home, true)
+          AND coalesce(x.policy = p.name, true)
+          AND (x.emit_deletes OR NOT (pgttl._action_named(NEW.action)).removes_rows)
+        FOR KEY SHARE OF x
+    LOOP
+        INSERT INTO pgttl._events (subscription_id, policy_id, policy, key, data, action, reason,
+                                   settled_at, available_at, delayed_at)
+        SELECT s.id, NEW.policy_id, s.policy, r.key, r.data, NEW.action, NEW.reason,
+               NEW.settled_at, moment, moment
+        FROM pgttl._batch_rows(NEW.row_count, NEW.key_columns, NEW.keys, NEW.data) AS r;
+        PERFORM pg_notify('pgttl_events', s.name);
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- The condition keeps a restore, which copies old batches in, from sending their events again.
+CREATE OR REPLACE TRIGGER on_batch AFTER INSERT ON pgttl._batches
+FOR EACH ROW WHEN (current_setting('pgttl.recording', TRUE) = 'on') EXECUTE FUNCTION pgttl._on_batch();
+
+-- Deletes some of the audit that is past audit_keep, and returns when to come again; NULL if
+-- there is none left. It takes only what the settings give up, so anyone may call it.
+CREATE OR REPLACE FUNCTION pgttl._trim(for_policy bigint)
+RETURNS timestamptz LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    keep CONSTANT interval := (pgttl._settings_of(for_policy)).audit_keep;
+    horizon CONSTANT timestamptz := clock_timestamp() - keep;
+    trimmed integer;
+BEGIN
+    IF EXISTS (SELECT FROM pgttl._tallies AS y WHERE y.policy_id = for_policy OFFSET 20) THEN
+        WITH folded AS (
+            DELETE FROM pgttl._tallies AS y
+            WHERE y.id = ANY (ARRAY(SELECT z.id FROM pgttl._tallies AS z
+                                    WHERE z.policy_id = for_policy FOR UPDATE SKIP LOCKED))
+            RETURNING y.settled)
+        INSERT INTO pgttl._tallies (policy_id, settled)
+        SELECT for_policy, sum(f.settled) FROM folded AS f HAVING count(*) > 0;
+    END IF;
+    DELETE FROM pgttl._batches AS b
+    WHERE b.batch = ANY (ARRAY(SELECT old.batch FROM pgttl._batches AS old
+                               WHERE old.policy_id = for_policy AND old.settled_at <= horizon
+                               ORDER BY old.settled_at LIMIT 200 FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS trimmed = ROW_COUNT;
+    -- The slack gathers neighbouring batches into one visit.
+    RETURN (SELECT CASE WHEN trimmed = 200 THEN '-infinity' ELSE
+                greatest(min(b.settled_at), horizon) + keep + least(greatest(keep / 10, '1 s'), '1 hour') END
+            FROM pgttl._batches AS b WHERE b.policy_id = for_policy HAVING min(b.settled_at) IS NOT NULL);
+END
+$$;

@@ -1,0 +1,153 @@
+-- The three kinds of batch: picked rows, a range of blocks, and a partition. Each makes its change
+-- and returns an outcome, which pgttl._end_batch records.
+
+-- Most batches meet no lock and no failing row, and go twice as fast without locking first.
+CREATE OR REPLACE FUNCTION pgttl._picked_batch(context pgttl._context, cursor pgttl._cursor, most integer)
+RETURNS pgttl._outcome LANGUAGE plpgsql AS $$
+DECLARE
+    settings CONSTANT pgttl._settings := context.settings;
+    outcome pgttl._outcome := pgttl._no_outcome(context, cursor);
+    began timestamptz;
+    picked pgttl._picked;
+    attempt pgttl._attempt;
+    settled bigint;
+BEGIN
+    cursor.careful := cursor.careful OR NOT (context.target).has_places OR most = 1;
+    IF NOT cursor.careful THEN
+        picked := pgttl._pick(context, cursor, most);
+        began := clock_timestamp();
+        IF picked.row_count > 0 THEN
+            attempt := pgttl._make_attempt(context, picked, 1, picked.row_count);
+            outcome := pgttl._count_in(outcome, attempt);
+            outcome.timed_out := coalesce(attempt.error_code = '57014', false);
+            cursor.careful := attempt.error_code IS NOT NULL OR attempt.missed > 0;
+            outcome.handled := CASE WHEN cursor.careful THEN 0 ELSE picked.row_count END;
+        END IF;
+    END IF;
+    IF cursor.careful AND NOT outcome.timed_out AND outcome.settled = 0 THEN
+        picked := pgttl._pick(context, cursor, most);
+        began := clock_timestamp();
+        outcome := pgttl._sift(context, cursor, picked);
+        cursor := outcome.cursor;
+        context.progress := pgttl._add_overflow(context.progress, outcome);
+    END IF;
+    outcome.oldest := picked.oldest;
+
+    settled := context.settled_before + outcome.settled;
+    IF settled / 30000 > context.settled_before / 30000 AND cursor.sweep_leaves[1] IS NULL AND NOT cursor.is_final THEN
+        cursor.breaks := cursor.breaks || picked.oldest;
+    END IF;
+    cursor.size := least(greatest(settings.batch_size, 100), CASE
+        WHEN outcome.timed_out THEN greatest(1, picked.row_count / 4)
+        ELSE pgttl._next_size(cursor.size, greatest(outcome.handled, outcome.settled::integer),
+                              clock_timestamp() - began, outcome.handled = cursor.size) END);
+    cursor := pgttl._move_on(context, cursor, picked, outcome.handled,
+                             outcome.handled = picked.row_count AND picked.row_count < most);
+    IF settled >= 5000 AND outcome.handled = most AND cursor.sweep_leaves[1] IS NULL AND (context.target).direct
+            AND (context.progress).overflow_mark IS NULL AND (context.policy).index <> 'none'
+            AND settings.max_rows_per_pass IS NULL AND settings.max_rows_per_second IS NULL THEN
+        cursor := pgttl._plan_sweep(context, cursor, picked);
+    END IF;
+    outcome.cursor := cursor;
+    RETURN outcome;
+END
+$$;
+
+-- In a dense part of a sweep, changes a range of blocks with no pick before it. Returns NULL,
+-- having changed nothing, if that meets a lock, a failing row, or more rows than a batch may have.
+CREATE OR REPLACE FUNCTION pgttl._range_batch(context pgttl._context, cursor pgttl._cursor, most integer)
+RETURNS pgttl._outcome LANGUAGE plpgsql AS $$
+DECLARE
+    began CONSTANT timestamptz := clock_timestamp();
+    end_block CONSTANT bigint := pgttl._block(cursor.sweep_tid) + cursor.sweep_span;
+    bounds pgttl._picked;
+    attempt pgttl._attempt;
+    outcome pgttl._outcome;
+BEGIN
+    IF (end_block < cursor.sweep_ends[1]) IS NOT TRUE OR cursor.careful OR context.skipped <> '{}'
+            OR NOT (context.target).direct OR (context.target).can_veto
+            OR (context.action).reads_first OR (context.action).verifies THEN
+        RETURN NULL;
+    END IF;
+    bounds.leaves := cursor.sweep_leaves;
+    bounds.tids := ARRAY[cursor.sweep_tid, format('(%s,0)', end_block)::tid];
+    attempt := pgttl._make_attempt(pgttl._by_range(context), bounds, 1, 2, range_limit => most);
+    IF attempt.error_code = '57014' THEN
+        cursor.size := greatest(1, most / 4);
+        cursor.sweep_span := NULL;
+    ELSIF attempt.error_code IS NOT NULL THEN
+        RETURN NULL;
+    ELSE
+        -- A crash may undo this batch, with its audit, until the commit that ends the pass has waited
+        -- for the disk. A synchronous standby keeps its say in every batch.
+        IF context.deferred = 'fire' AND current_setting('synchronous_standby_names') = '' THEN
+            PERFORM set_config('synchronous_commit', 'off', true);
+        END IF;
+        cursor.size := pgttl._next_size(cursor.size, attempt.settled::integer, clock_timestamp() - began, false);
+        cursor.sweep_tid := bounds.tids[2];
+        cursor.sweep_span := CASE WHEN attempt.settled > most / 4 AND cursor.size >= 5000
+            THEN least(4096, cursor.sweep_span * 0.93 * least(cursor.size, most) / attempt.settled) END;
+    END IF;
+    outcome := pgttl._count_in(pgttl._no_outcome(context, cursor), attempt);
+    outcome.timed_out := attempt.error_code IS NOT NULL;
+    RETURN outcome;
+END
+$$;
+
+-- Takes the oldest due partition. Writers queue behind the lock request, so its wait is short.
+CREATE OR REPLACE FUNCTION pgttl._partition_batch(context pgttl._context, cursor pgttl._cursor)
+RETURNS pgttl._outcome LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
+DECLARE
+    outcome pgttl._outcome := pgttl._no_outcome(context, cursor);
+    oldest record;
+BEGIN
+    SELECT x.*, x.member::regclass::text AS name, count(*) OVER () AS remaining INTO oldest
+    FROM pgttl._partitions(context.policy, context.target) AS x
+    WHERE x.due_at <= context.moment AND x.locator <> ALL (context.skipped) ORDER BY x.due_at LIMIT 1;
+    outcome.cursor.done := coalesce(oldest.remaining, 0) <= 1;
+    IF NOT FOUND THEN
+        RETURN outcome;
+    END IF;
+    BEGIN
+        EXECUTE pgttl._partition_sql(context, oldest.member);
+        outcome.key_columns := '{partition}';
+        outcome.changes := ARRAY[ROW(oldest.member, 1, to_json(oldest.name)::text,
+            jsonb_build_object('from', oldest.bounds[1], 'to', oldest.bounds[2])::text)::pgttl._change];
+        outcome.settled := 1;
+        outcome.oldest := oldest.due_at;
+    EXCEPTION WHEN OTHERS THEN
+        IF pgttl._is_conflict(SQLSTATE) THEN
+            RAISE;
+        END IF;
+        PERFORM pgttl._note_failure(context, oldest.locator, jsonb_build_object('partition', oldest.name),
+                                    ROW(NULL, 0, 0, SQLSTATE, SQLERRM, NULL));
+        outcome.failed := 1;
+    END;
+    RETURN outcome;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._batch(context pgttl._context, cursor pgttl._cursor)
+RETURNS pgttl._outcome LANGUAGE plpgsql AS $$
+DECLARE
+    settings CONSTANT pgttl._settings := context.settings;
+    most CONSTANT integer := least(cursor.size, settings.batch_size,
+        settings.max_rows_per_pass - context.settled_before, ceil(settings.max_rows_per_second / 10));
+    outcome pgttl._outcome;
+BEGIN
+    IF most > 0 AND (context.action).takes_partitions THEN
+        RETURN pgttl._partition_batch(context, cursor);
+    END IF;
+    -- The cursor comes from the driver, and a child may have left the tree since it was made.
+    WHILE cursor.sweep_leaves[1] IS NOT NULL AND cursor.sweep_leaves[1] <> ALL ((context.target).leaves) LOOP
+        cursor := pgttl._next_range(cursor);
+    END LOOP;
+    IF most <= 0 OR ((context.policy).index = 'none' AND cursor.sweep_leaves[1] IS NULL) THEN
+        cursor.done := true;
+        RETURN pgttl._no_outcome(context, cursor);
+    ELSIF cursor.sweep_span > 0 THEN
+        outcome := pgttl._range_batch(context, cursor, most);
+    END IF;
+    RETURN CASE WHEN outcome.settled IS NULL THEN pgttl._picked_batch(context, cursor, most) ELSE outcome END;
+END
+$$;

@@ -1,0 +1,58 @@
+-- Opening a policy: its table, its rules and its action, put together.
+
+CREATE OR REPLACE FUNCTION pgttl._make_context(policy pgttl._policies, relation regclass)
+RETURNS pgttl._context LANGUAGE plpgsql AS $$
+DECLARE
+    context pgttl._context;
+BEGIN
+    context.policy := policy;
+    context.target := pgttl._describe(policy, relation);
+    context.due := pgttl._rules_of(policy);
+    context := pgttl._prepare_action(context);
+    IF (context.due).guard IS NOT NULL THEN
+        -- RETURNING cannot tell a held row from a vetoed one.
+        context.action.reads_first := true;
+        IF (context.target).has_children AND pgttl._names_whole_row((context.due).guard) THEN
+            context.target.direct := false;
+        END IF;
+    END IF;
+    IF NOT (context.target).has_places THEN
+        PERFORM pgttl._check_distributed(context);
+    END IF;
+    context.moment := clock_timestamp();
+    RETURN context;
+END
+$$;
+
+-- Locks the tables first, so that what is checked here holds until the transaction ends.
+CREATE OR REPLACE FUNCTION pgttl._open(policy pgttl._policies, lock_mode text)
+RETURNS pgttl._context LANGUAGE plpgsql AS $$
+DECLARE
+    relation CONSTANT regclass := pgttl._lock_own_table(policy, lock_mode);
+BEGIN
+    IF policy.bindings <> '[]' THEN
+        PERFORM pgttl._lock_bound_tables(policy);
+        PERFORM pgttl._broken(policy, pgttl._binding_fault(policy));
+    END IF;
+    RETURN pgttl._make_context(policy, relation);
+END
+$$;
+
+-- Refuses a session in which settling would not be safe.
+CREATE OR REPLACE FUNCTION pgttl._check_session(context pgttl._context)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('session_replication_role') = 'replica' THEN
+        PERFORM pgttl._refuse(true, '55000',
+            format('policy %L cannot settle while session_replication_role is replica, which skips foreign'
+                   ' keys, triggers and events', (context.policy).name),
+            'Use a session in which it is origin.');
+    ELSIF ((context.due).guard IS NOT NULL OR (context.action).takes_partitions) AND NOT pgttl._read_committed() THEN
+        PERFORM pgttl._refuse(true, '25000',
+            format('policy %L cannot settle at %s, whose snapshot may hide a newer %s', (context.policy).name,
+                   upper(current_setting('transaction_isolation')),
+                   CASE WHEN (context.due).guard IS NULL THEN 'partition bound' ELSE 'hold' END),
+            'Use a READ COMMITTED transaction, or CALL pgttl.run().');
+    END IF;
+END
+$$;

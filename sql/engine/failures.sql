@@ -1,0 +1,98 @@
+-- Rows that cannot be settled back off, durably, while the rest go on.
+
+CREATE OR REPLACE FUNCTION pgttl._failure_cap()
+RETURNS integer LANGUAGE sql IMMUTABLE AS $$
+    SELECT 1000
+$$;
+
+-- A row that was updated has a new locator, and keeps its count of attempts through its key.
+CREATE OR REPLACE FUNCTION pgttl._note_failure(
+    context pgttl._context, row_locator text, row_key jsonb, failed pgttl._attempt
+)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    policy CONSTANT pgttl._policies := context.policy;
+    tries integer;
+BEGIN
+    WITH earlier AS (
+        DELETE FROM pgttl._own_failures AS f
+        WHERE f.policy_id = policy.id AND (f.locator = row_locator OR (f.key = row_key
+              AND split_part(f.locator, ' ', 1) = split_part(row_locator, ' ', 1)))
+        RETURNING f.attempts)
+    SELECT coalesce(max(e.attempts), 0) + 1 INTO tries FROM earlier AS e;
+    INSERT INTO pgttl._own_failures (policy_id, locator, key, sqlstate, message, attempts, retry_at)
+    VALUES (policy.id, row_locator, row_key, failed.error_code,
+            pgttl._storable_error(policy, failed.error_code, failed.error_message, failed.error_hint),
+            tries, clock_timestamp() + pgttl._back_off((context.settings).retry_after, tries))
+    ON CONFLICT DO NOTHING;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._key_of(context pgttl._context, picked pgttl._picked, place integer)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    key_columns CONSTANT text[] := (context.target).audited_key;
+    leaf CONSTANT oid := coalesce(picked.leaves[place], (context.target).relation);
+BEGIN
+    IF key_columns IS NULL THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT x.key FROM pgttl._query(
+        pgttl._statement(context, 'SELECT jsonb_build_object({pairs}) FROM {from} WHERE {picked} AND num_nulls({key}) = 0',
+            jsonb_build_object('pairs', pgttl._list(key_columns, '%1$L, %1$I'), 'key', pgttl._list(key_columns, '%I')),
+            leaf),
+        NULL, leaf, picked.tids[place:place], picked.locators[place:place]) AS x (key jsonb));
+END
+$$;
+
+-- Those of the listed locators whose rows are unchanged and still due.
+CREATE OR REPLACE FUNCTION pgttl._still_failing(context pgttl._context, listed text[])
+RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT coalesce(x.locators, '{}') FROM pgttl._query(
+        pgttl._statement(context,
+            'SELECT array_agg({locator}) FROM {from} WHERE {listed} AND CASE WHEN {locator} = ANY ($4) THEN {due} END',
+            jsonb_build_object('listed', (context.target).listed_sql)),
+        context.moment,
+        tids => ARRAY(SELECT substring(l FROM '^\d+ (\(\d+,\d+\)) ')::tid FROM unnest(listed) AS l),
+        -- Locators from before the table was distributed, or stopped being, name no row.
+        locators => ARRAY(SELECT l FROM unnest(listed) AS l WHERE starts_with(l, '[') <> (context.target).has_places)
+    ) AS x (locators text[]));
+EXCEPTION WHEN OTHERS THEN
+    IF (context.due).guard IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
+        RAISE;
+    END IF;
+    RETURN pgttl._still_failing(pgttl._without_guard(context), listed);  -- the guard is what they fail on
+END
+$$;
+
+-- Forgets the failures whose rows or partitions have gone, changed, or stopped being due.
+CREATE OR REPLACE FUNCTION pgttl._forget_failures(context pgttl._context)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    listed CONSTANT text[] := pgttl._failing(context.policy, '-infinity');
+    remaining text[];
+BEGIN
+    IF listed = '{}' THEN
+        RETURN;
+    ELSIF (context.action).takes_partitions THEN
+        remaining := ARRAY(SELECT x.locator FROM pgttl._partitions(context.policy, context.target) AS x
+                           WHERE x.due_at <= context.moment);
+    ELSE
+        remaining := pgttl._still_failing(context, listed);
+    END IF;
+    DELETE FROM pgttl._own_failures AS f
+    WHERE f.policy_id = (context.policy).id AND f.locator = ANY (listed) AND f.locator <> ALL (remaining);
+END
+$$;
+
+-- The policy's progress, with the failing rows that a batch had no room to list.
+CREATE OR REPLACE FUNCTION pgttl._add_overflow(progress pgttl._progress, outcome pgttl._outcome)
+RETURNS pgttl._progress LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    progress.overflow_rows := progress.overflow_rows + outcome.overflow_rows;
+    progress.overflow_mark := coalesce(outcome.overflow_mark, progress.overflow_mark);
+    progress.overflow_locator := coalesce(outcome.overflow_locator, progress.overflow_locator);
+    RETURN progress;
+END
+$$;

@@ -1,0 +1,160 @@
+-- What a declaration would do. Nothing here changes a policy: pgttl._declare carries it out.
+
+CREATE TYPE pgttl._declaration AS (
+    context pgttl._context,     -- the policy as it was declared, opened
+    earlier pgttl._policies,    -- the stored policy of that name, if any
+    changed jsonb,              -- {argument: [was, now]}, or NULL
+    verdict text                -- create, replace, repair or unchanged
+);
+
+-- "given" holds the arguments by name, and each is a column of the policy's row.
+CREATE OR REPLACE FUNCTION pgttl._take_arguments(relation regclass, given jsonb, path text)
+RETURNS pgttl._policies LANGUAGE plpgsql AS $$
+DECLARE
+    policy pgttl._policies := jsonb_populate_record(NULL::pgttl._policies, given);
+BEGIN
+    PERFORM pgttl._require_level('owner', 'declare policies');
+    PERFORM pgttl._check_table(relation);
+    PERFORM pgttl._check_readable(relation);
+    policy.row_name := (SELECT c.relname FROM pg_class AS c WHERE c.oid = relation);
+    PERFORM pgttl._refuse(given -> 'replace' = 'true' AND policy.name IS NULL AND policy.only_when IS NOT NULL, '22023',
+        'replace with only_when needs a name, or it could replace the policy for the whole table',
+        format('Pass name => %L to replace that one, or another name to add a policy.', policy.row_name));
+    policy.name := coalesce(policy.name, policy.row_name);
+    policy.after := coalesce(policy.after, '0');
+    policy.capture := coalesce(policy.capture, '{}');
+    policy.paused_until := CASE WHEN given -> 'paused' = 'true' THEN timestamptz 'infinity' END;
+    policy.search_path := path;
+    policy.locale := pgttl._current_locale();
+    PERFORM pgttl._check_arguments(policy);
+    RETURN policy;
+END
+$$;
+
+-- The arguments in which two declarations differ. jsonb keeps "1 mon" apart from "30 days".
+CREATE OR REPLACE FUNCTION pgttl._differences(earlier pgttl._policies, policy pgttl._policies, arguments text[])
+RETURNS jsonb LANGUAGE sql STABLE AS $$
+    WITH sides AS (
+        SELECT x.side, to_jsonb(x.policy) || jsonb_build_object(
+            'deadline', (x.policy).deadline_sql, 'only_when', (x.policy).scope_sql,
+            'archive_to', pgttl._name(pgttl._archive(x.policy))) AS definition
+        FROM (VALUES ('was', earlier), ('now', policy)) AS x (side, policy))
+    SELECT jsonb_object_agg(name, jsonb_build_array(was.definition -> name, now.definition -> name))
+    FROM unnest(arguments) AS name, sides AS was, sides AS now
+    WHERE was.side = 'was' AND now.side = 'now' AND was.definition -> name <> now.definition -> name
+      -- The same words again are no change, though a broken policy has them spelled otherwise.
+      AND NOT CASE name
+          WHEN 'deadline' THEN earlier.bindings IS NULL AND policy.deadline = earlier.deadline
+              AND policy.deadline_type = earlier.deadline_type
+          WHEN 'only_when' THEN earlier.bindings IS NULL AND policy.only_when IS NOT DISTINCT FROM earlier.only_when
+          WHEN 'archive_to' THEN policy.action = earlier.action AND pgttl._name_parts(pgttl._archive(earlier)) IS NULL
+          ELSE false END
+$$;
+
+-- Are the same words read in the same surroundings?
+CREATE OR REPLACE FUNCTION pgttl._same_names(earlier pgttl._policies, policy pgttl._policies)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT (earlier.search_path, earlier.row_name) = (policy.search_path, policy.row_name)
+$$;
+
+-- A broken policy is bound anew when it is declared again. If its guard has then lost sight of a
+-- column of the row, another table's column has taken the name, and held rows would go.
+CREATE OR REPLACE FUNCTION pgttl._check_same_columns(earlier pgttl._policies, policy pgttl._policies, relation regclass)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(true, '42702',
+        format('%I in policy %L named a column of the row when it was declared, and now names another', c, policy.name),
+        format('Qualify it, like %I.%I, and pass replace => true.', policy.row_name, c))
+    FROM unnest(earlier.used_columns) AS c
+    WHERE c <> ALL (policy.used_columns || earlier.capture) AND pgttl._has_column(relation, c)
+      AND (earlier.unless, earlier.changes, earlier.deadline, earlier.only_when)
+          IS NOT DISTINCT FROM (policy.unless, policy.changes, policy.deadline, policy.only_when)
+$$;
+
+-- Compares a compiled policy with the stored one of its name.
+CREATE OR REPLACE FUNCTION pgttl._compare(declaration pgttl._declaration, given jsonb)
+RETURNS pgttl._declaration LANGUAGE plpgsql AS $$
+DECLARE
+    earlier CONSTANT pgttl._policies := declaration.earlier;
+    policy CONSTANT pgttl._policies := (declaration.context).policy;
+    relation CONSTANT regclass := (declaration.context).target.relation;
+    as_stored pgttl._context := declaration.context;
+BEGIN
+    PERFORM pgttl._refuse(pgttl._relation(earlier.home, earlier.id) <> relation, '42710',
+        format('policy %L is on another table, %s', policy.name, pgttl._relation(earlier.home, earlier.id)),
+        'Pass another name, or drop that policy first.');
+    PERFORM pgttl._check_same_columns(earlier, policy, relation);
+    declaration.changed := pgttl._differences(earlier, policy, ARRAY(SELECT jsonb_object_keys(given)));
+    PERFORM pgttl._refuse(declaration.changed IS NOT NULL AND (given -> 'replace' = 'true') IS NOT TRUE, '42710',
+        format('policy %L exists, with another %s', policy.name,
+               (SELECT string_agg(k, ', ') FROM jsonb_object_keys(declaration.changed) AS k)),
+        'Pass replace => true to change it, or another name to add a policy.');
+    as_stored.policy := earlier;
+    declaration.verdict := CASE
+        WHEN declaration.changed IS NOT NULL THEN 'replace'
+        WHEN NOT pgttl._is_anchored(earlier, relation) THEN 'repair'
+        WHEN pgttl._is_whole(as_stored) AND pgttl._same_bindings(earlier, policy)
+             AND (num_nonnulls(policy.unless, policy.changes) = 0 OR pgttl._same_names(earlier, policy))
+            THEN 'unchanged'
+        ELSE 'repair' END;
+    RETURN declaration;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._weigh_declaration(relation regclass, given jsonb, path text)
+RETURNS pgttl._declaration LANGUAGE plpgsql AS $$
+DECLARE
+    policy pgttl._policies := pgttl._take_arguments(relation, given, path);
+    declaration pgttl._declaration;
+    earlier pgttl._policies;
+    anchored boolean;
+BEGIN
+    PERFORM pgttl._prepare_workers(relation);
+    PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), hashtext(policy.name));
+    policy.home := pgttl._make_home(current_user);
+    PERFORM pgttl._refuse(NOT pgttl._lock_table(relation, 'ACCESS SHARE'), '40001',
+                          'the table was renamed or dropped meanwhile', 'Try again.');
+    policy.table_name := relation::text;
+    earlier := pgttl._comparable(pgttl._stored(policy.name));
+    anchored := pgttl._is_anchored(earlier, relation);
+    policy := pgttl._compile(policy, relation, CASE
+        WHEN anchored AND pgttl._same_names(earlier, policy) AND pgttl._binding_fault(earlier) IS NULL THEN earlier END);
+    declaration := ROW(pgttl._make_context(policy, relation), earlier, NULL, 'create');
+    IF (declaration.context).action.takes_partitions THEN
+        PERFORM pgttl._check_partitioning(policy, (declaration.context).target);
+    ELSE
+        PERFORM pgttl._check_statement(declaration.context);
+    END IF;
+
+    IF earlier.id IS NOT NULL THEN
+        declaration := pgttl._compare(declaration, given);
+    END IF;
+    IF declaration.changed IS NOT NULL OR NOT anchored THEN
+        -- A rule that was accepted with no "after" stays accepted when something else changes.
+        PERFORM pgttl._check_slips(declaration.context, policy.paused_until IS NOT NULL OR given ->> 'after' IS NOT NULL
+            OR (anchored AND NOT declaration.changed ?| '{deadline,after,only_when,time_zone,epoch_unit}'));
+    END IF;
+    RETURN declaration;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._give_notices(context pgttl._context)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    policy CONSTANT pgttl._policies := context.policy;
+    statements CONSTANT text := array_to_string(pgttl._index_statements(context, online => true), E';\n') || ';';
+    cascades CONSTANT text := array_to_string(pgttl._cascades((context.target).relation), ', ');
+BEGIN
+    IF pgttl._needs_index(context) THEN
+        RAISE NOTICE E'policy % waits in state needs_index. Run, outside a transaction:\n%',
+            quote_literal(policy.name), statements
+            USING ERRCODE = 'TT001', HINT = 'It starts within poll_every of the index being valid, or on pgttl.wake().';
+    ELSIF statements <> ';' AND policy.index = 'auto' THEN
+        RAISE NOTICE E'policy % will read rows that are out of its scope. For an exact index, run:\n%',
+            quote_literal(policy.name), statements USING ERRCODE = 'TT001';
+    END IF;
+    IF cascades <> '' AND (context.action).may_cascade AND (context.action).removes_rows THEN
+        RAISE NOTICE 'deleting from % also deletes, unaudited, through ON DELETE CASCADE: %',
+            (context.target).name, cascades;
+    END IF;
+END
+$$;

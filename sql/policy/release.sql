@@ -1,0 +1,57 @@
+-- Taking away what pgttl made for a policy.
+
+CREATE OR REPLACE FUNCTION pgttl._walks_tag(policy pgttl._policies, tag text)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN policy.index <> 'none' AND EXISTS (
+        SELECT FROM pgttl._tree(pgttl._relation(policy.home, policy.id)) AS x,
+                    pgttl._walked_index(policy, pgttl._rules_of(policy), x.member) AS w
+        WHERE pgttl._has_tag(w.index_id, tag));
+EXCEPTION WHEN syntax_error_or_access_rule_violation THEN
+    RETURN false;  -- a broken policy walks nothing
+END
+$$;
+
+-- Drops the indexes with these tags, but hands one to another policy that has come to rely on it.
+CREATE OR REPLACE FUNCTION pgttl._release_indexes(policy pgttl._policies, tags text[])
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    relation CONSTANT regclass := pgttl._relation(policy.home, policy.id);
+    tag text;
+    heir bigint;
+    index_name text;
+BEGIN
+    FOREACH tag IN ARRAY tags LOOP
+        SELECT o.id INTO heir FROM pgttl._own_policies AS o
+        WHERE CASE WHEN o.home = policy.home AND o.dropped_at IS NULL
+                        AND pgttl._relation(o.home, o.id) = relation
+                        AND pgttl._declarer(o.home, o.id) = current_user
+                   THEN pgttl._walks_tag(ROW(o.*), tag) END
+        LIMIT 1;
+        IF FOUND THEN
+            UPDATE pgttl._own_policies AS o SET index_tags = o.index_tags || tag WHERE o.id = heir;
+            CONTINUE;
+        END IF;
+        FOR index_name IN
+            SELECT pgttl._name(c.oid) FROM pg_class AS c
+            WHERE c.relname LIKE 'pgttl\_' || tag || '\_%' AND c.relkind IN ('i', 'I')
+              AND NOT c.relispartition AND pg_has_role(c.relowner, 'USAGE')
+        LOOP
+            EXECUTE format('DROP INDEX %s', index_name);
+        END LOOP;
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._release(policy pgttl._policies, relation regclass)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE pgttl._droppable_policies AS x SET dropped_at = now() WHERE x.id = policy.id;
+    PERFORM pgttl._refuse(NOT FOUND, '42501', format('role %I may not drop policy %L', current_user, policy.name),
+                          'Use the role that declared it, or the table''s owner with the level owner.');
+    PERFORM pgttl._refresh_live_views(relation);
+    PERFORM pgttl._release_indexes(policy, policy.index_tags);
+    PERFORM pgttl._clear_home(policy.id);
+    PERFORM pgttl._announce(policy.id);
+END
+$$;

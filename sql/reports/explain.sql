@@ -1,0 +1,54 @@
+-- Each statement that a policy runs, with its plan.
+
+-- A read is run twice, so that its plan shows the buffers of a warm session.
+CREATE OR REPLACE FUNCTION pgttl._explain_one(purpose text, statement text, is_read boolean, leaf oid)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    plan text;
+BEGIN
+    FOR run IN 1..1 + is_read::integer LOOP
+        SELECT string_agg(line, E'\n') INTO plan FROM pgttl._plan_lines(
+            CASE WHEN is_read THEN 'EXPLAIN (ANALYZE, BUFFERS) ' ELSE 'EXPLAIN ' END || statement, leaf) AS line;
+    END LOOP;
+    RETURN jsonb_build_object(
+        'purpose', purpose, 'statement', statement, 'plan', plan,
+        'buffers', CASE WHEN is_read THEN (
+            SELECT coalesce(sum(n[1]::bigint), 0) FROM regexp_matches(
+                substring(plan FROM '(?w)^  Buffers: shared ([^,\n]*)'), '(?:hit|read)=(\d+)', 'g') AS n) END);
+END
+$$;
+
+-- Under the planner settings of pgttl._first_due and pgttl._pick.
+CREATE OR REPLACE FUNCTION pgttl._explain_reads(context pgttl._context)
+RETURNS jsonb LANGUAGE plpgsql
+SET enable_sort = off SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_indexonlyscan = off SET max_parallel_workers_per_gather = 0 AS $$
+BEGIN
+    RETURN jsonb_build_array(
+        pgttl._explain_one('next deadline', pgttl._first_sql(context, pgttl._eligible_sql(context)), true, NULL),
+        pgttl._explain_one('pick', pgttl._pick_sql(context, pgttl._first_cursor(context)), true, NULL));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._explain(context pgttl._context)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    action CONSTANT pgttl._action := context.action;
+    leaf CONSTANT oid := coalesce((context.target).leaves[1], (context.target).relation);
+BEGIN
+    IF action.takes_partitions THEN
+        RETURN (SELECT jsonb_agg(jsonb_build_object(
+                    'purpose', action.name, 'statement', pgttl._partition_sql(context, x.member),
+                    'plan', format('due at %s', x.due_at)) ORDER BY x.due_at)
+                FROM pgttl._partitions(context.policy, context.target) AS x);
+    END IF;
+    RETURN pgttl._explain_reads(context) || (
+        SELECT jsonb_agg(pgttl._explain_one(x.purpose, x.statement, false, leaf))
+        FROM (VALUES
+            ('lock', pgttl._lock_sql(context, leaf), (context.target).has_places),
+            ('read', pgttl._read_sql(context, leaf), action.reads_first),
+            (action.name, pgttl._change_sql(context, leaf), true),
+            ('verify', pgttl._still_due_sql(context, leaf), action.verifies)
+        ) AS x (purpose, statement, used) WHERE x.used);
+END
+$$;

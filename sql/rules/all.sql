@@ -1,0 +1,72 @@
+-- The rules together. A row is due when each of them agrees. A new rule adds a line to each of the
+-- first two routines.
+
+CREATE OR REPLACE FUNCTION pgttl._compile_rules(draft pgttl._draft)
+RETURNS pgttl._draft LANGUAGE plpgsql AS $$
+BEGIN
+    draft := pgttl._compile_deadline(draft);
+    draft := pgttl._compile_scope(draft);
+    draft := pgttl._compile_guard(draft);
+    RETURN draft;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._rules_of(policy pgttl._policies, now_sql text DEFAULT '$1')
+RETURNS pgttl._due LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    due pgttl._due;
+BEGIN
+    due.polls := false;
+    due := pgttl._add_scope(due, policy);
+    due := pgttl._add_deadline(due, policy, now_sql);
+    due := pgttl._add_guard(due, policy);
+    due.recheck := due.lapsed;
+    RETURN due;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._due_at_sql(due pgttl._due, mark_sql text)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN replace((due).due_at, '{mark}', mark_sql);
+
+-- The planner tests dear conditions last. So a guard meets only the rows that were picked, and not
+-- one that it raises on, even when a small table is read whole.
+CREATE OR REPLACE FUNCTION pgttl._tested_last(condition boolean)
+RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 1000 AS $$
+BEGIN
+    RETURN condition;
+END
+$$;
+
+-- The whole due test, for rows that are found by other means. CASE hides it from the planner,
+-- which with stale statistics would walk the deadline index through the backlog in every batch.
+CREATE OR REPLACE FUNCTION pgttl._due_sql(due pgttl._due)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN (due).guard IS NULL THEN 'CASE WHEN ' || (due).recheck || ' THEN true ELSE false END'
+    ELSE 'pgttl._tested_last(CASE WHEN ' || (due).recheck || ' THEN ' || (due).guard || ' ELSE false END)'
+END;
+
+-- For statements that change nothing: taking locks, and getting past a row that the guard raises on.
+CREATE OR REPLACE FUNCTION pgttl._without_guard(context pgttl._context)
+RETURNS pgttl._context LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    context.due.guard := NULL;
+    RETURN context;
+END
+$$;
+
+-- Rows can fall due with no trigger firing when a rule says so, a partition is attached, or an
+-- inheritance child is written to; and nothing announces that an index has become valid.
+CREATE OR REPLACE FUNCTION pgttl._poll_every(policy pgttl._policies, configured interval, needs_index boolean)
+RETURNS interval LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    relation CONSTANT regclass := pgttl._relation(policy.home, policy.id);
+BEGIN
+    RETURN coalesce(configured, CASE
+        WHEN needs_index OR policy.wake = 'poll' OR (pgttl._rules_of(policy)).polls
+          OR EXISTS (SELECT FROM pg_partitioned_table AS k WHERE k.partrelid = relation)
+          OR EXISTS (SELECT FROM pg_inherits AS i WHERE i.inhparent = relation)
+        THEN interval '5 minutes' END);
+END
+$$;

@@ -1,0 +1,159 @@
+-- The rule deadline: a row lapses once its deadline plus "after" has passed. It gives the order.
+
+-- Settles deadline_type and time_zone. Returns the deadline as the user wrote it, but as a time
+-- where it is text.
+CREATE OR REPLACE FUNCTION pgttl._type_deadline(INOUT policy pgttl._policies, draft pgttl._draft, OUT written text)
+LANGUAGE plpgsql AS $$
+DECLARE
+    found_type regtype;
+    is_text boolean;
+    is_number boolean;
+BEGIN
+    written := CASE WHEN pgttl._has_column(draft.relation, policy.deadline)
+                    THEN quote_ident(policy.deadline) ELSE policy.deadline END;
+    found_type := pgttl._expression_type(policy.search_path, 'deadline', written, draft.row_sql,
+        format('Give the exact name of a column of %s, or one expression over its row.', policy.table_name));
+    is_text := (SELECT y.typcategory = 'S' FROM pg_type AS y WHERE y.oid = found_type);
+    policy.deadline_type := CASE
+        WHEN is_text OR found_type = 'timestamptz'::regtype THEN 'timestamptz'
+        WHEN found_type = 'timestamp'::regtype THEN 'timestamp'
+        WHEN found_type = 'date'::regtype THEN 'date'
+        WHEN found_type = ANY ('{int2,int4,int8}'::regtype[]) THEN 'bigint'
+        WHEN found_type = ANY ('{float4,float8}'::regtype[]) THEN 'float8'
+        WHEN found_type = 'numeric'::regtype THEN 'numeric' END;
+    is_number := policy.deadline_type IN ('bigint', 'float8', 'numeric');
+    PERFORM pgttl._refuse(x.wrong, '22023',
+        format('the deadline''s type is %s, which %s', found_type, x.problem), x.fix)
+    FROM (VALUES
+        (policy.deadline_type IS NULL, 'is not a time',
+         'Use a timestamp, a date, an epoch number or ISO 8601 text. Take text out of JSON with ->>.'),
+        (policy.deadline_type IN ('timestamp', 'date') AND policy.time_zone IS NULL, 'needs a time_zone',
+         'Pass the zone that the values are written in, like time_zone => ''UTC''.'),
+        (is_number AND policy.epoch_unit IS NULL, 'needs an epoch_unit',
+         'Pass epoch_unit => ''s'', ''ms'', ''us'' or ''ns''.'),
+        (NOT is_number AND policy.epoch_unit IS NOT NULL, 'takes no epoch_unit',
+         'Leave epoch_unit out, or make the deadline a number.')
+    ) AS x (wrong, problem, fix);
+    IF is_text THEN
+        written := format(E'pgttl._from_iso(CAST((%s\n) AS pg_catalog.text), %L)', written,
+                          coalesce(policy.time_zone, 'UTC'));
+    ELSIF policy.deadline_type NOT IN ('timestamp', 'date') AND policy.time_zone IS NOT NULL THEN
+        RAISE NOTICE 'time_zone is ignored: a deadline of type % is an instant already', found_type;
+        policy.time_zone := NULL;
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._compile_deadline(draft pgttl._draft)
+RETURNS pgttl._draft LANGUAGE plpgsql AS $$
+DECLARE
+    policy pgttl._policies := draft.policy;
+    typed record;
+    reading pgttl._reading;
+BEGIN
+    PERFORM pgttl._refuse(x.wrong, '22023', x.problem, x.fix)
+    FROM (VALUES
+        (policy.deadline IS NULL, 'no deadline was given', 'Pass the name of a column, or an expression.'),
+        (least(date_part('year', policy.after), date_part('month', policy.after), date_part('day', policy.after),
+               date_part('hour', policy.after), date_part('minute', policy.after),
+               date_part('second', policy.after)) < 0,
+         format('after is %L, which has a negative field', policy.after),
+         'It is added to the deadline: pass a period like ''90 days''.'),
+        (policy.after > '5000 years', 'after is longer than 5,000 years', 'To keep rows for good, declare no policy.')
+    ) AS x (wrong, problem, fix);
+    PERFORM pgttl._check_choice('epoch_unit', coalesce(policy.epoch_unit, 's'), '{s,ms,us,ns}');
+    PERFORM pgttl._check_zone(policy.time_zone) WHERE policy.time_zone IS NOT NULL;
+
+    typed := pgttl._type_deadline(policy, draft);
+    policy := typed.policy;
+    reading := pgttl._bind(policy, draft.relation, 'deadline', typed.written, policy.search_path);
+    draft := pgttl._take_reading(draft, reading);
+    policy.deadline_sql := (pgttl._render(policy, draft.relation, 'key', reading.rendered, 'deadline',
+        'It must be immutable and name the row''s own columns. Put a fixed period in after, add a period from'
+        ' the row with pgttl.plus, and pass text uncast.')).plain;
+    PERFORM pgttl._refuse(reading.columns = '{}', '22023',
+        'the deadline names no column, so every row would fall due at once',
+        'Pass a column''s name without inner quotes.');
+    draft.policy := policy;
+    draft.due_columns := draft.due_columns || reading.columns;
+    RETURN draft;
+END
+$$;
+
+-- "now_sql" is an expression for the moment of the test.
+CREATE OR REPLACE FUNCTION pgttl._add_deadline(due pgttl._due, policy pgttl._policies, now_sql text)
+RETURNS pgttl._due LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    is_epoch CONSTANT boolean := policy.epoch_unit IS NOT NULL;
+    -- The latest instant that can be due. It is a plain value to the planner, so the index is used.
+    latest CONSTANT text := CASE WHEN policy.after = '0' THEN now_sql
+                                 ELSE format('pgttl._cutoff(%s, %L::interval)', now_sql, policy.after) END;
+BEGIN
+    due.mark := policy.deadline_sql;
+    due.mark_type := policy.deadline_type;
+    IF policy.deadline_type = 'timestamptz' THEN
+        due.due_at := '{mark}';
+        due.cutoff := latest;
+    ELSIF policy.deadline_type = 'timestamp' THEN
+        due.due_at := format('pgttl._from_local({mark}, %L)', policy.time_zone);
+        due.cutoff := format('(%s AT TIME ZONE %L)', latest, policy.time_zone);
+    ELSIF policy.deadline_type = 'date' THEN
+        due.due_at := format('pgttl._from_date({mark}, %L)', policy.time_zone);
+        due.cutoff := format('CAST(%s AT TIME ZONE %L AS date)', latest, policy.time_zone);
+    ELSE
+        due.due_at := format('pgttl._from_epoch(CAST(CAST({mark} AS %s) AS numeric), %s)',
+                             policy.deadline_type, pgttl._per_second(policy.epoch_unit));
+        due.cutoff := format(CASE policy.deadline_type WHEN 'bigint' THEN 'CAST(floor(%s) AS %s)'
+                                                       ELSE 'CAST(%s AS %s)' END,
+            format('pgttl._to_epoch(%s, %s)', latest, pgttl._per_second(policy.epoch_unit)), policy.deadline_type);
+    END IF;
+    IF policy.after <> '0' THEN
+        due.due_at := format('pgttl.plus(%s, %L::interval)', due.due_at, policy.after);
+    END IF;
+    IF now_sql LIKE '(SELECT%' THEN
+        due.cutoff := format('(SELECT %s)', due.cutoff);  -- once per query, not per row
+    END IF;
+    -- A later value can fall due sooner at a month's end, and in a clock change's gap.
+    due.keeps_order := date_trunc('month', policy.after) = '0' AND policy.deadline_type NOT IN ('timestamp', 'date');
+    due.pending := concat_ws(' AND ', due.scope, due.mark || CASE WHEN is_epoch THEN ' > 0' ELSE ' IS NOT NULL' END);
+    due.lapsed := concat_ws(' AND ',
+        due.scope,
+        CASE WHEN is_epoch THEN due.mark || ' > 0' END,
+        due.mark || ' <= ' || due.cutoff,
+        CASE WHEN NOT due.keeps_order THEN replace(due.due_at, '{mark}', due.mark) || ' <= ' || now_sql END);
+    RETURN due;
+END
+$$;
+
+-- The least value such that every row due before "moment" is below it, in the deadline's own
+-- terms: microseconds or days from 2000, or the epoch's unit. NULL is the end of time.
+CREATE OR REPLACE FUNCTION pgttl._gate_value(policy pgttl._policies, moment timestamptz)
+RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    cutoff CONSTANT timestamptz := pgttl._cutoff(
+        greatest(least(moment, '200000-01-01 00:00+00'), '1970-01-01 00:00+00')
+            - interval '1 microsecond', policy.after);
+    clock CONSTANT timestamp := cutoff AT TIME ZONE
+        CASE WHEN policy.deadline_type IN ('timestamp', 'date') THEN policy.time_zone ELSE 'UTC' END;
+BEGIN
+    RETURN least(9223372036854775807, 1 + CASE
+        WHEN policy.epoch_unit IS NOT NULL THEN floor(pgttl._to_epoch(cutoff, pgttl._per_second(policy.epoch_unit)))
+        WHEN policy.deadline_type = 'date' THEN clock::date - date '2000-01-01'
+        ELSE (extract(epoch FROM clock) - 946684800) * 1e6 END);
+END
+$$;
+
+-- True for a deadline that is below the gate. It runs as the writer and must never raise, so
+-- nothing is added to the row's value. A sequence does not roll back, so the gate may hold a value
+-- in another deadline's terms: it is cut to this one's range.
+CREATE OR REPLACE FUNCTION pgttl._early_sql(policy pgttl._policies, deadline_sql text, gate_sql text)
+RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT pgttl._fill(CASE
+        WHEN policy.epoch_unit IS NOT NULL THEN '{deadline} > 0 AND {deadline} < {gate}'
+        WHEN policy.deadline_type = 'date' THEN '{deadline} < date ''2000-01-01'''
+            ' + CAST(int8larger(-2451545, int8smaller({gate}, 100000000)) AS integer)'
+        ELSE '{deadline} < {type} ''2000-01-01 00:00+00'''
+            ' + int8larger(-211800000000000000, int8smaller({gate}, 9000000000000000000))'
+            ' * interval ''1 microsecond''' END,
+        jsonb_build_object('deadline', deadline_sql, 'gate', gate_sql, 'type', policy.deadline_type))
+$$;

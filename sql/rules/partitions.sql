@@ -1,0 +1,61 @@
+-- For an action that takes whole partitions: one is due when every row that it could hold is.
+
+CREATE OR REPLACE FUNCTION pgttl._check_partitioning(policy pgttl._policies, target pgttl._target)
+RETURNS void LANGUAGE sql STABLE AS $$
+    SELECT pgttl._refuse(NOT EXISTS (
+        SELECT FROM pg_partitioned_table AS k
+        JOIN pg_attribute AS a ON a.attrelid = k.partrelid AND a.attnum = k.partattrs[0]
+        JOIN pg_opclass AS o ON o.oid = k.partclass[0]
+        WHERE k.partrelid = target.relation AND k.partstrat = 'r' AND k.partnatts = 1 AND o.opcdefault
+          AND pgttl._quoted(a.attname) = policy.deadline_sql),
+        '55000', format('%s is not partitioned by range on %s alone', target.name, policy.deadline),
+        'drop_partition needs the deadline to be the partition key, and not text. Else use delete.')
+$$;
+
+-- When every value below an upper bound has fallen due.
+CREATE OR REPLACE FUNCTION pgttl._bound_due_at(policy pgttl._policies, upper_bound text)
+RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last_instant timestamptz;
+BEGIN
+    IF policy.deadline_type = 'timestamptz' THEN
+        last_instant := upper_bound::timestamptz;
+    ELSIF policy.deadline_type = 'timestamp' THEN
+        -- A time in a clock change's gap is read as later than the times just after the gap.
+        last_instant := greatest(
+            pgttl._from_local(upper_bound::timestamp, policy.time_zone),
+            pgttl.plus(pgttl._from_local(upper_bound::timestamp - interval '1 day', policy.time_zone),
+                       '24 hours'));
+    ELSIF policy.deadline_type = 'date' THEN
+        last_instant := pgttl._from_date(upper_bound::date - 1, policy.time_zone);
+    ELSE
+        last_instant := pgttl._from_epoch(upper_bound::numeric - (policy.deadline_type = 'bigint')::integer,
+                                          pgttl._per_second(policy.epoch_unit));
+    END IF;
+    -- With months, the end of the 30th can fall due after the start of the 31st.
+    RETURN greatest(pgttl.plus(last_instant, policy.after), (
+        SELECT max(pgttl.plus(date_trunc('day', last_instant, 'UTC') - back * interval '24 hours'
+                                  - interval '1 microsecond', policy.after))
+        FROM generate_series(0, 2) AS back));
+END
+$$;
+
+-- The partitions that will ever be dropped: not the default one, none without an upper bound, and
+-- none that could hold an epoch of zero or below, which means never.
+CREATE OR REPLACE FUNCTION pgttl._partitions(policy pgttl._policies, target pgttl._target)
+RETURNS TABLE (member oid, locator text, bounds text[], due_at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM (
+        SELECT c.oid, 'partition-' || c.oid, b.bounds, CASE
+            WHEN b.bounds[2] = 'MAXVALUE' THEN NULL
+            WHEN policy.epoch_unit IS NULL THEN pgttl._bound_due_at(policy, b.bounds[2])
+            WHEN b.bounds[1] = 'MINVALUE' THEN NULL
+            WHEN b.bounds[1]::numeric > 0 THEN pgttl._bound_due_at(policy, b.bounds[2]) END
+        FROM pg_inherits AS i
+        JOIN pg_class AS c ON c.oid = i.inhrelid,
+        regexp_match(pg_get_expr(c.relpartbound, 0),
+                     '^FOR VALUES FROM \(''?([^'')]+)''?\) TO \(''?([^'')]+)''?\)$') AS b (bounds)
+        WHERE i.inhparent = target.relation AND NOT i.inhdetachpending AND b.bounds IS NOT NULL
+        OFFSET 0) AS x (member, locator, bounds, due_at)
+    WHERE x.due_at < 'infinity'
+$$;

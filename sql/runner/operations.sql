@@ -1,0 +1,161 @@
+-- The declarer's side of the runner: who may ask for what, and which routine does it.
+
+-- What one batch tells the driver.
+CREATE TYPE pgttl._batch_report AS (
+    pass pgttl._pass,
+    settled bigint,
+    lag double precision,   -- how late its oldest row was, in seconds
+    timed_out boolean,
+    wait double precision,  -- seconds before the next batch
+    error text
+);
+
+-- The policy, if the caller has shown the right that the operation takes.
+CREATE OR REPLACE FUNCTION pgttl._admit(policy_id bigint, operation text, arguments jsonb)
+RETURNS pgttl._policies LANGUAGE plpgsql AS $$
+DECLARE
+    needs CONSTANT text := CASE WHEN operation IN ('look', 'preview', 'explain', 'examine', 'index') THEN NULL
+                                WHEN operation IN ('batch', 'settle', 'retry', 'refresh') THEN 'drive'
+                                WHEN operation = 'expire' THEN 'expire' ELSE 'own' END;
+    policy pgttl._policies;
+BEGIN
+    SELECT * INTO STRICT policy FROM pgttl._own_policies AS x WHERE x.id = policy_id;
+    IF needs IS NOT NULL AND NOT (CASE
+            WHEN arguments ? 'slot' THEN pgttl._take_request((arguments ->> 'slot')::tid, policy.id, needs)
+            ELSE needs = 'drive' AND pgttl._may_drive(policy.home, pgttl._session_role()) END) THEN
+        PERFORM pgttl._refuse(true, '42501', format('no right was shown to %s this policy', needs),
+                              'Call the functions in the schema pgttl.');
+    ELSIF policy.dropped_at IS NOT NULL AND operation NOT IN ('batch', 'settle') THEN
+        PERFORM pgttl._refuse(true, '42704', format('policy %L was dropped', policy.name),
+                              'pgttl.policies lists the policies.');
+    END IF;
+    RETURN policy;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._given_pass(arguments jsonb)
+RETURNS pgttl._pass LANGUAGE sql STABLE
+RETURN jsonb_populate_record(NULL::pgttl._pass, coalesce(nullif(arguments -> 'pass', 'null'), '{}'));
+
+-- A driver comes this early, so that the checks are done when the deadline arrives.
+CREATE OR REPLACE FUNCTION pgttl._head_start()
+RETURNS interval LANGUAGE sql IMMUTABLE AS $$
+    SELECT interval '5 ms'
+$$;
+
+-- The table or the policy is locked: give way, and give the pass up after a few tries.
+CREATE OR REPLACE FUNCTION pgttl._give_way(pass pgttl._pass, OUT report pgttl._batch_report)
+LANGUAGE plpgsql AS $$
+BEGIN
+    pass.conflicts := coalesce(pass.conflicts, 0) + 1;
+    pass.cursor.done := pass.conflicts > 4;
+    pass.locked := coalesce(pass.locked, 0) + (pass.cursor).done::integer;
+    report.pass := pass;
+    report.wait := 0.1;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._give_up(pass pgttl._pass, error text, OUT report pgttl._batch_report)
+LANGUAGE plpgsql AS $$
+BEGIN
+    pass.cursor.done := true;
+    report.pass := pass;
+    report.error := error;
+END
+$$;
+
+-- One batch in a transaction of its own. Never raises for the policy's sake: a conflict is tried
+-- again, and a fault is reported. A broken table is not stored, since status sees it for itself.
+CREATE OR REPLACE FUNCTION pgttl._serve_batch(policy pgttl._policies, arguments jsonb, fresh boolean)
+RETURNS pgttl._batch_report LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
+DECLARE
+    pass CONSTANT pgttl._pass := pgttl._given_pass(arguments);
+    start_at CONSTANT timestamptz := (arguments ->> 'start_at')::timestamptz;
+    durable CONSTANT boolean := policy.index = 'none';
+    context pgttl._context;
+    begun record;
+    outcome pgttl._outcome;
+    problem text;
+BEGIN
+    BEGIN
+        IF pgttl._sits_out(policy) IS NOT NULL THEN
+            RETURN pgttl._give_up(pass, NULL);
+        END IF;
+        context := pgttl._open(pgttl._bound(policy), 'ROW EXCLUSIVE');
+        context.deferred := CASE WHEN fresh THEN 'fire' ELSE 'leave' END;
+        PERFORM pgttl._check_session(context);
+        IF pass.revision IS DISTINCT FROM policy.revision AND pgttl._needs_index(context) THEN
+            RETURN pgttl._give_up(pass, pgttl._needs_index_message(policy));
+        ELSIF start_at > clock_timestamp() THEN
+            PERFORM pg_sleep_for(least(start_at - clock_timestamp(), pgttl._head_start()));
+        END IF;
+
+        begun := pgttl._begin_batch(context, pass, durable);
+        context := begun.context;
+        outcome := pgttl._batch(context, (begun.pass).cursor);
+        PERFORM pgttl._end_batch(context, outcome, 'ttl');
+        RETURN ROW(pgttl._count_batch(context, begun.pass, outcome, durable), outcome.settled,
+                   CASE WHEN outcome.settled > 0 AND outcome.oldest IS NOT NULL THEN
+                       least(date_part('epoch', context.moment) - date_part('epoch', outcome.oldest), 1e10) END,
+                   outcome.timed_out, NULL, NULL)::pgttl._batch_report;
+    EXCEPTION WHEN OTHERS OR assert_failure THEN
+        IF pgttl._is_conflict(SQLSTATE) THEN
+            RETURN pgttl._give_way(pass);
+        END IF;
+        GET STACKED DIAGNOSTICS problem = PG_EXCEPTION_HINT;
+        problem := pgttl._storable_error(policy, SQLSTATE, SQLERRM, problem);
+        PERFORM pgttl._note_fault(policy, SQLSTATE, problem) WHERE context.deferred IS NOT NULL;
+        RETURN pgttl._give_up(pass, pgttl._shown_error(policy.home, SQLSTATE, problem, pgttl._session_role()));
+    END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._operate(policy pgttl._policies, operation text, arguments jsonb, fresh boolean)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    IF policy.bindings IS NULL AND policy.dropped_at IS NULL AND operation NOT IN ('retry', 'release', 'refresh') THEN
+        policy := pgttl._bound(policy);
+    END IF;
+    CASE operation
+        WHEN 'look' THEN
+            RETURN to_jsonb(pgttl._look(policy, arguments -> 'estimate' = 'true'));
+        WHEN 'settle' THEN
+            RETURN to_jsonb(pgttl._settle(policy, CASE WHEN fresh THEN 'check' ELSE 'leave' END));
+        WHEN 'expire' THEN
+            RETURN to_jsonb(pgttl._expire(policy, arguments -> 'key', arguments ->> 'reason'));
+        WHEN 'preview' THEN
+            RETURN pgttl._count_rows(pgttl._open(policy, 'ACCESS SHARE'));
+        WHEN 'explain' THEN
+            RETURN pgttl._explain(pgttl._open(policy, 'ACCESS SHARE'));
+        WHEN 'examine', 'advise' THEN
+            RETURN pgttl._examine(policy, with_values => operation = 'advise');
+        WHEN 'index' THEN
+            RETURN to_jsonb(pgttl._index_statements(pgttl._open(policy, 'ACCESS SHARE'), online => true));
+        WHEN 'retry' THEN
+            PERFORM pgttl._retry_now(policy.id);
+        WHEN 'release' THEN
+            PERFORM pgttl._patiently('pgttl._release', policy, pgttl._relation(policy.home, policy.id));
+        WHEN 'refresh' THEN
+            -- It changes no rule, and writers who also call expire_* would starve it of the policy's lock.
+            PERFORM pgttl._patiently('pgttl._refresh', policy, pgttl._relation(policy.home, policy.id),
+                                     stops_batches => false);
+    END CASE;
+    RETURN NULL;
+END
+$$;
+
+-- For a caller who may not see the table's rows: an error's text, detail and context can quote them.
+CREATE OR REPLACE FUNCTION pgttl._operate_discreetly(
+    policy pgttl._policies, operation text, arguments jsonb, fresh boolean
+)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    hint text;
+BEGIN
+    RETURN pgttl._operate(policy, operation, arguments, fresh);
+EXCEPTION WHEN OTHERS OR assert_failure THEN
+    GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+    RAISE USING ERRCODE = SQLSTATE, MESSAGE = pgttl._shown_error(policy.home, SQLSTATE, SQLERRM, pgttl._session_role()),
+        HINT = CASE WHEN pgttl._is_about_a_value(SQLSTATE) THEN 'Ask as the role that declared it.' ELSE hint END;
+END
+$$;

@@ -1,0 +1,59 @@
+-- A SECURITY DEFINER routine cannot see who called it. The caller proves a right by adding a row to
+-- pgttl._requests, through a view that checks it, and the routine takes that row out again.
+
+-- Could the current role make the policy's change itself, to any row of the table?
+CREATE OR REPLACE FUNCTION pgttl._could_change(policy pgttl._policies, relation regclass)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN has_any_column_privilege(relation, 'SELECT') AND NOT row_security_active(relation)
+       AND NOT EXISTS (SELECT FROM unnest((pgttl._action_named(policy.action)).privileges) AS privilege
+                       WHERE NOT has_table_privilege(relation, privilege))
+       AND NOT EXISTS (SELECT FROM pg_attribute AS a
+                       WHERE a.attrelid = relation AND a.attname = ANY (policy.assigned_columns)
+                         AND NOT has_column_privilege(relation, a.attnum, 'UPDATE'));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._may_request(policy_id bigint, operation text)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    policy pgttl._policies;
+    relation regclass;
+BEGIN
+    SELECT * INTO policy FROM pgttl._seen_policies AS s WHERE s.id = policy_id;
+    relation := pgttl._relation(policy.home, policy.id);
+    RETURN policy.id IS NOT NULL AND coalesce(CASE operation
+        WHEN 'drive' THEN pgttl._may_drive(policy.home)
+        WHEN 'own' THEN pgttl._owns(policy.home) OR pgttl._owns_table(relation)
+        WHEN 'expire' THEN (pgttl._owns(policy.home) OR pgttl._has_level('user'))
+            AND (relation IS NULL OR pgttl._could_change(policy, relation))
+    END, false);
+END
+$$;
+
+CREATE OR REPLACE VIEW pgttl._allowed_requests WITH (security_barrier, check_option = cascaded) AS
+SELECT
+    r.ctid AS slot,
+    r.subject_id,
+    r.operation
+FROM pgttl._requests AS r
+WHERE CASE
+    WHEN r.operation = 'claim'
+        THEN EXISTS (
+            SELECT FROM pgttl._claimable_subscriptions AS s
+            WHERE s.id = r.subject_id
+        )
+    ELSE pgttl._may_request(r.subject_id, r.operation)
+END;
+
+-- Found by ctid: reading an index would give SERIALIZABLE callers conflicts with each other.
+CREATE OR REPLACE FUNCTION pgttl._take_request(slot tid, subject bigint, for_operation text)
+RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+BEGIN
+    DELETE FROM pgttl._requests AS r
+    WHERE r.ctid = slot AND r.subject_id = subject AND r.operation = for_operation
+      AND r.xact = pg_current_xact_id_if_assigned();
+    RETURN FOUND;
+END
+$$;

@@ -1,0 +1,123 @@
+-- A bound expression is text with every name qualified, and a name can pass to another object. So a
+-- policy keeps a binding for each other table, and each open-ended routine, that it names.
+--
+-- A table that the declarer owns gets an anchor, like the policy's own. Any other is known by its
+-- OID and column numbers until a restore changes those, and from then on by its name. A view is
+-- known by its name, as a function is: what is in it is its owner's to change.
+
+-- Unlike to_regclass, this needs no right on the schema.
+CREATE OR REPLACE FUNCTION pgttl._table_named(name text[])
+RETURNS regclass LANGUAGE sql STABLE STRICT AS $$
+    SELECT c.oid FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
+    WHERE c.relname = name[2]::name AND n.nspname = name[1]::name
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._name_parts(relation regclass)
+RETURNS text[] LANGUAGE sql STABLE STRICT AS $$
+    SELECT ARRAY[n.nspname::text, c.relname::text]
+    FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace WHERE c.oid = relation
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._bindings(policy pgttl._policies)
+RETURNS SETOF pgttl._binding LANGUAGE sql STABLE ROWS 2
+RETURN jsonb_populate_recordset(NULL::pgttl._binding, (policy).bindings);
+
+CREATE OR REPLACE FUNCTION pgttl._anchor_named(policy pgttl._policies, anchor text)
+RETURNS pg_statistic_ext LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT s FROM pg_statistic_ext AS s
+            WHERE s.stxname = anchor::name AND s.stxnamespace = to_regnamespace(policy.home));
+END
+$$;
+
+-- What an anchor is made on. It follows renames, so it tells a column from another with its name.
+CREATE OR REPLACE FUNCTION pgttl._anchor_sql(columns text[])
+RETURNS text LANGUAGE sql STABLE
+RETURN 'num_nulls(' || coalesce(pgttl._list(columns[1:100], '%I'), '0') || ')';
+
+CREATE OR REPLACE FUNCTION pgttl._witness(policy pgttl._policies)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT concat(s.oid, ' ', s.stxrelid) FROM pgttl._anchor_named(policy, 'table_' || policy.id) AS s
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._overloads(name text[])
+RETURNS text[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT oidvectortypes(f.proargtypes) FROM pg_proc AS f
+                 JOIN pg_namespace AS n ON n.oid = f.pronamespace
+                 WHERE f.proname = name[2]::name AND n.nspname = name[1]::name)
+$$;
+
+-- The table that was bound, under whatever name it has now; NULL if it is gone.
+CREATE OR REPLACE FUNCTION pgttl._bound_table(policy pgttl._policies, binding pgttl._binding)
+RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN binding.anchor IS NOT NULL THEN (pgttl._anchor_named(policy, binding.anchor)).stxrelid
+                WHEN binding.witness = pgttl._witness(policy) THEN (SELECT c.oid FROM pg_class AS c WHERE c.oid = binding.id)
+                ELSE pgttl._table_named(binding.name)::oid END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._archive(policy pgttl._policies)
+RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN policy.bindings IS NULL THEN policy.archive_to
+                ELSE (SELECT pgttl._bound_table(policy, b) FROM pgttl._bindings(policy) AS b WHERE b.kind = 'archive') END;
+END
+$$;
+
+-- How a name in the policy's expressions has come to mean something else, or NULL.
+CREATE OR REPLACE FUNCTION pgttl._binding_fault(policy pgttl._policies)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    binding pgttl._binding;
+    name text;
+    relation regclass;
+BEGIN
+    FOR binding IN SELECT * FROM pgttl._bindings(policy) AS b WHERE b.kind <> 'archive' LOOP
+        name := pgttl._list(binding.name, '%I', '.');
+        IF binding.kind = 'routine' THEN
+            CONTINUE WHEN pgttl._overloads(binding.name) <@ binding.types;
+            RETURN format('the function %s has a new overload, which could be called in its place', name);
+        END IF;
+        relation := pgttl._bound_table(policy, binding);
+        IF relation IS NULL THEN
+            RETURN format('it reads %s, and that table or a column that it reads there was dropped', name);
+        ELSIF relation IS DISTINCT FROM pgttl._table_named(binding.name) THEN
+            RETURN format('it reads %s, which is now called %s', name, pgttl._name(relation));
+        ELSIF pgttl._column_types(relation, binding.columns) IS DISTINCT FROM binding.types
+                OR pgttl._anchor_sql(binding.columns)
+                   <> (pg_get_statisticsobjdef_expressions((pgttl._anchor_named(policy, binding.anchor)).oid))[1]
+                OR (binding.witness = pgttl._witness(policy)
+                    AND pgttl._column_numbers(relation, binding.columns) IS DISTINCT FROM binding.numbers) THEN
+            RETURN format('a column that it reads in %s (%s) was renamed, retyped or dropped', name,
+                          pgttl._list(binding.columns, '%I'));
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- Keeps the tables that the expressions read from changing between the check and the statement.
+-- LOCK would need SELECT on the whole table, where a guard needs it only on its columns.
+CREATE OR REPLACE FUNCTION pgttl._lock_bound_tables(policy pgttl._policies)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    relation regclass;
+BEGIN
+    FOR relation IN
+        SELECT c.oid FROM pgttl._bindings(policy) AS b JOIN pg_class AS c ON c.oid = pgttl._table_named(b.name)
+        WHERE b.kind = 'table' AND c.relkind IN ('r', 'p')
+    LOOP
+        PERFORM pgttl._query(format('SELECT 1 FROM ONLY %s, %s WHERE false', relation, pgttl._under_sql(policy.search_path)));
+    END LOOP;
+END
+$$;
+
+-- Do both name the same tables and routines, and does "old" still find them?
+CREATE OR REPLACE FUNCTION pgttl._same_bindings(earlier pgttl._policies, policy pgttl._policies)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT coalesce(earlier.bindings @> policy.bindings AND jsonb_array_length(earlier.bindings) = jsonb_array_length(policy.bindings)
+        AND pgttl._binding_fault(earlier) IS NULL AND pgttl._archive(earlier) IS NOT DISTINCT FROM pgttl._archive(policy)
+        -- After a restore, a table that is known by its OID must be tied again.
+        AND NOT EXISTS (SELECT FROM pgttl._bindings(earlier) AS b WHERE b.witness <> pgttl._witness(earlier)), false)
+$$;

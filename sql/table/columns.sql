@@ -1,0 +1,92 @@
+-- A table's columns and keys.
+
+CREATE OR REPLACE FUNCTION pgttl._base_type(type_id oid)
+RETURNS regtype LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT CASE WHEN t.typtype = 'd' THEN pgttl._base_type(t.typbasetype) ELSE t.oid END
+            FROM pg_type AS t WHERE t.oid = type_id);
+END
+$$;
+
+-- A column's length or precision, which for a domain is stored with the domain.
+CREATE OR REPLACE FUNCTION pgttl._base_typmod(type_id oid, typmod integer)
+RETURNS integer LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT CASE WHEN t.typtype = 'd' THEN pgttl._base_typmod(t.typbasetype, t.typtypmod) ELSE typmod END
+            FROM pg_type AS t WHERE t.oid = type_id);
+END
+$$;
+
+-- Qualified names, or an enum would look changed under another search_path.
+CREATE OR REPLACE FUNCTION pgttl._column_types(relation regclass, names text[])
+RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT (SELECT format_type(a.atttypid, -1) FROM pg_attribute AS a
+                WHERE a.attrelid = relation AND a.attname = n.name::name AND a.attnum > 0)
+        FROM unnest(names) WITH ORDINALITY AS n (name, place) ORDER BY n.place);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._column_numbers(relation regclass, names text[])
+RETURNS smallint[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT a.attnum FROM unnest(names) WITH ORDINALITY AS n (name, place)
+                 LEFT JOIN pg_attribute AS a ON a.attrelid = relation AND a.attname = n.name::name ORDER BY n.place)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._has_column(relation regclass, column_name text)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM pg_attribute AS a
+                   WHERE a.attrelid = relation AND a.attname::text = column_name AND a.attnum > 0
+                     AND NOT a.attisdropped)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._check_columns(label text, relation regclass, names text[])
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(true, '42703',
+        format('%s names %L, which is not a column of %s', label, left(n, 100), pgttl._name(relation)),
+        'Give each column''s exact name, without quotes.')
+    FROM unnest(names) AS n WHERE NOT pgttl._has_column(relation, n)
+$$;
+
+-- A virtual column can be in no index, trigger condition or statistics object.
+CREATE OR REPLACE FUNCTION pgttl._check_not_virtual(relation regclass, names text[])
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(true, '0A000', format('%I is a virtual generated column, which a policy cannot use', a.attname),
+        format('Use its expression, %s, or make the column STORED.', pg_get_expr(d.adbin, d.adrelid)))
+    FROM pg_attribute AS a JOIN pg_attrdef AS d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+    WHERE a.attrelid = relation AND a.attname = ANY (names) AND a.attgenerated = 'v'
+$$;
+
+-- The keys that name one row, best first: the primary key, then unique keys without NULLs.
+CREATE OR REPLACE FUNCTION pgttl._unique_keys(relation regclass)
+RETURNS SETOF text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT k.names
+    FROM pg_index AS i, LATERAL (
+        SELECT array_agg(a.attname::text ORDER BY n), count(*) FILTER (WHERE a.attnotnull)
+        FROM generate_series(0, i.indnkeyatts - 1) AS n
+        JOIN pg_attribute AS a ON a.attrelid = relation AND a.attnum = i.indkey[n]
+    ) AS k (names, not_null)
+    WHERE i.indrelid = relation AND i.indisunique AND i.indisvalid AND i.indpred IS NULL
+      AND k.not_null = i.indnkeyatts
+    ORDER BY i.indisprimary DESC, i.indnkeyatts, k.names;
+END
+$$;
+
+-- The operator by which a key column is unique. That of citext, say, is not in pg_catalog.
+CREATE OR REPLACE FUNCTION pgttl._equals_sql(relation regclass, key_column text)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((
+        SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+        FROM pg_attribute AS a
+        JOIN pg_index AS i ON i.indrelid = a.attrelid AND i.indisunique AND i.indpred IS NULL
+        JOIN pg_opclass AS c ON c.oid = i.indclass[array_position(i.indkey::smallint[], a.attnum)]
+        JOIN pg_amop AS m ON m.amopfamily = c.opcfamily AND m.amopstrategy = 3
+                         AND m.amoplefttype = c.opcintype AND m.amoprighttype = c.opcintype
+        JOIN pg_operator AS o ON o.oid = m.amopopr AND o.oprnamespace <> 'pg_catalog'::regnamespace
+        WHERE a.attrelid = relation AND a.attname = key_column::name AND a.atttypid >= 16384 LIMIT 1), '=');
+END
+$$;

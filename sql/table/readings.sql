@@ -1,0 +1,223 @@
+-- Binding a user's expression: from their words under their search_path, to text that means the
+-- same under pg_catalog alone, whatever tables gain columns and whatever words become keywords.
+
+CREATE TYPE pgttl._reading AS (
+    rendered text,          -- qualified and quoted
+    tree text,
+    columns text [],        -- of the policy's table
+    bindings pgttl._binding []
+);
+
+CREATE OR REPLACE FUNCTION pgttl._deparse_function(function_id oid)
+RETURNS text LANGUAGE sql SET quote_all_identifiers = on AS $$
+    SELECT pg_get_function_sqlbody(function_id)
+$$;
+
+-- An exact overload wins over a routine that takes any type, or any number of arguments.
+CREATE OR REPLACE FUNCTION pgttl._routine_bindings(routines oid[])
+RETURNS pgttl._binding[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(
+        SELECT ROW('routine', x.name, NULL, pgttl._overloads(x.name), NULL, NULL, NULL, NULL)::pgttl._binding
+        FROM pg_proc AS f JOIN pg_namespace AS n ON n.oid = f.pronamespace,
+             LATERAL (SELECT ARRAY[n.nspname::text, f.proname::text]) AS x (name)
+        WHERE f.oid = ANY (routines) AND n.nspname NOT IN ('pg_catalog', 'pgttl')
+          AND (f.provariadic <> 0
+               OR EXISTS (SELECT FROM pg_type AS y WHERE y.oid = ANY (f.proargtypes) AND y.typtype = 'p')))
+$$;
+
+-- Has PostgreSQL parse a condition or other expression, or for "changes" a SET list, in a function
+-- that is rolled back. Nothing is planned, so nothing of the user's runs.
+CREATE OR REPLACE FUNCTION pgttl._read(policy pgttl._policies, relation regclass, label text, written text, path text)
+RETURNS pgttl._reading LANGUAGE plpgsql AS $$
+DECLARE
+    token CONSTANT text := 'f' || replace(gen_random_uuid()::text, '-', '');
+    scratch CONSTANT text := format('%I.%s()', policy.home, token);
+    row_sql CONSTANT text := format('%s AS %I', pgttl._name(relation), policy.row_name);
+    function_id oid;
+    reading pgttl._reading;
+BEGIN
+    PERFORM pgttl._keep_ddl_local();
+    PERFORM pgttl._execute_as_written(path, format(
+        'CREATE FUNCTION %s RETURNS pg_catalog.void LANGUAGE sql BEGIN ATOMIC %s; END', scratch,
+        format(CASE label WHEN 'changes' THEN E'UPDATE %s SET %s\n WHERE %L::pg_catalog.text IS NULL'
+                          ELSE E'DELETE FROM %s WHERE ARRAY[(%s\n) IS NULL] IS NULL' END, row_sql, written, token)));
+    function_id := scratch::regprocedure;
+    reading.tree := (SELECT f.prosqlbody FROM pg_proc AS f WHERE f.oid = function_id);
+    reading.rendered := substring(pgttl._deparse_function(function_id) FROM CASE label
+        WHEN 'changes' THEN format(
+            '^BEGIN ATOMIC\s+UPDATE (?:(?:"[^"]*")+(?:\.| | AS ))+SET (.*\S)\s+WHERE \(''%s''', token)
+        ELSE '\n +WHERE \(ARRAY\[\((.*) IS NULL\)\] IS NULL\);\s*END$' END);
+    reading.columns := pgttl._columns_used('pg_proc', function_id, relation);
+
+    PERFORM pgttl._refuse(true, '22023',
+        format('the policy reads the temporary table %I, which no driver can see', c.relname),
+        'Use an ordinary table.')
+    FROM pg_depend AS d JOIN pg_class AS c ON c.oid = d.refobjid AND d.refclassid = 'pg_class'::regclass
+    WHERE d.classid = 'pg_proc'::regclass AND d.objid = function_id AND c.relpersistence = 't';
+    reading.bindings := ARRAY(
+        SELECT ROW('table', x.name, x.columns, NULL, NULL, NULL, NULL, NULL)::pgttl._binding
+        FROM pg_class AS c, LATERAL (
+            SELECT pgttl._name_parts(c.oid), pgttl._columns_used('pg_proc', function_id, c.oid)) AS x (name, columns)
+        WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f')
+          AND c.oid IN (SELECT d.refobjid FROM pg_depend AS d WHERE d.refclassid = 'pg_class'::regclass
+                          AND d.classid = 'pg_proc'::regclass AND d.objid = function_id)
+          -- The row's own table counts only if a subquery reads it again, by its name.
+          AND (c.oid <> relation OR reading.tree ~ format('(:relid %s .*){2}', c.oid))
+    ) || pgttl._routine_bindings(ARRAY(
+        SELECT d.refobjid FROM pg_depend AS d
+        WHERE d.classid = 'pg_proc'::regclass AND d.objid = function_id AND d.refclassid = 'pg_proc'::regclass));
+    RAISE SQLSTATE 'TT000';
+EXCEPTION WHEN SQLSTATE 'TT000' THEN
+    RETURN reading;
+END
+$$;
+
+-- The operators and functions in a parse tree that do not come with PostgreSQL.
+CREATE OR REPLACE FUNCTION pgttl._added_objects(tree text, field text)
+RETURNS oid[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(SELECT m[1]::oid FROM regexp_matches(tree, field || ' ([0-9]+)', 'g') AS m
+                 WHERE m[1]::oid >= 16384 ORDER BY 1)
+$$;
+
+-- Rewrites the nth "(a IS DISTINCT FROM b)" of rendered text as a comparison of two arrays. That
+-- treats NULL alike, and takes equality from the type and not from search_path. NULL: there is none.
+CREATE OR REPLACE FUNCTION pgttl._distinct_as_arrays(rendered text, nth integer)
+RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    phrase CONSTANT text := ' IS DISTINCT FROM ';
+    pieces text[] := ARRAY(SELECT m[1] FROM regexp_matches(
+        rendered, format($re$'[^']*'|"[^"]*"|%s|.$re$, phrase), 'g') WITH ORDINALITY AS x (m, place) ORDER BY place);
+    middle CONSTANT integer := (array_positions(pieces, phrase))[nth];
+    direction integer;
+    place integer;
+    depth integer;
+BEGIN
+    IF middle IS NULL THEN
+        RETURN NULL;
+    END IF;
+    FOREACH direction IN ARRAY ARRAY[-1, 1] LOOP
+        place := middle;
+        depth := 1;
+        WHILE depth > 0 LOOP
+            place := place + direction;
+            depth := depth + direction * ((pieces[place] = '(')::integer - (pieces[place] = ')')::integer);
+        END LOOP;
+        pieces[place] := CASE direction WHEN -1 THEN '(ARRAY[' ELSE '])' END;
+    END LOOP;
+    pieces[middle] := '] <> ARRAY[';
+    RETURN array_to_string(pieces, '');
+END
+$$;
+
+-- PostgreSQL renders IS DISTINCT FROM without its operator's schema, so that citext, say, would be
+-- compared as text under another path, in a dump too.
+CREATE OR REPLACE FUNCTION pgttl._spell_out_distinct(
+    policy pgttl._policies, relation regclass, label text, reading pgttl._reading, path text
+)
+RETURNS pgttl._reading LANGUAGE plpgsql AS $$
+DECLARE
+    field CONSTANT text := 'DISTINCTEXPR :opno';
+    nth integer := 1;
+    rewritten text;
+    candidate pgttl._reading;
+BEGIN
+    WHILE pgttl._added_objects(reading.tree, field) <> '{}' LOOP
+        rewritten := pgttl._distinct_as_arrays(reading.rendered, nth);
+        EXIT WHEN rewritten IS NULL;
+        BEGIN
+            candidate := pgttl._read(policy, relation, label, rewritten, path);
+        EXCEPTION WHEN undefined_function THEN
+            candidate := reading;  -- two types of PostgreSQL's own, which need no rewriting
+        END;
+        IF pgttl._added_objects(candidate.tree, field) <> pgttl._added_objects(reading.tree, field) THEN
+            reading := candidate;
+        ELSE
+            nth := nth + 1;
+        END IF;
+    END LOOP;
+    RETURN reading;
+END
+$$;
+
+-- The literals 'now', 'today', 'tomorrow' and 'yesterday' become a fixed time as they are parsed.
+-- Each is parsed as a time that stands in for it, which shows its type, and is then put back as a cast.
+CREATE OR REPLACE FUNCTION pgttl._read_with_clock(
+    policy pgttl._policies, relation regclass, label text, written text, path text
+)
+RETURNS pgttl._reading LANGUAGE plpgsql AS $$
+DECLARE
+    words CONSTANT text[] := '{now,today,tomorrow,yesterday}'::text[];
+    rendered text;
+BEGIN
+    IF label NOT IN ('unless', 'changes') OR written !~* '''(now|today|tomorrow|yesterday)''' THEN
+        RETURN pgttl._read(policy, relation, label, written, path);
+    END IF;
+    rendered := (pgttl._read(policy, relation, label, written, path)).rendered;
+    FOR i IN 1..cardinality(words) LOOP
+        CONTINUE WHEN rendered ~* quote_literal(words[i]);  -- it is text, or a label of an enum
+        written := regexp_replace(written, quote_literal(words[i]),
+                                  format('''4321-01-0%1$s 01:02:03.98765%1$s''', i), 'gi');
+    END LOOP;
+    rendered := (pgttl._read(policy, relation, label, written, path)).rendered;
+    FOR i IN 1..cardinality(words) LOOP
+        rendered := regexp_replace(rendered, format('''(4321-01-0%1$s|01:02:03.98765%1$s)[^'']*''::', i),
+                                   format('(%L::text)::', words[i]), 'g');
+    END LOOP;
+    RETURN pgttl._read(policy, relation, label, rendered, path);
+END
+$$;
+
+-- The reading is of the bound text, so it tells what that text names when the policy runs.
+CREATE OR REPLACE FUNCTION pgttl._bind(policy pgttl._policies, relation regclass, label text, written text, path text)
+RETURNS pgttl._reading LANGUAGE plpgsql AS $$
+DECLARE
+    meant pgttl._reading;
+    bound pgttl._reading;
+BEGIN
+    IF written IS NULL THEN
+        RETURN NULL;
+    END IF;
+    meant := pgttl._spell_out_distinct(
+        policy, relation, label, pgttl._read_with_clock(policy, relation, label, written, path), path);
+    BEGIN
+        bound := pgttl._read(policy, relation, label, meant.rendered, 'pg_temp');
+    EXCEPTION WHEN undefined_function THEN
+        bound := NULL;
+    END;
+    PERFORM pgttl._refuse(
+        bound.tree IS NULL OR pgttl._added_objects(bound.tree, ':opno') <> pgttl._added_objects(meant.tree, ':opno'),
+        '22023', format('%s compares a type of an extension in a way that depends on search_path', label),
+        'Write the comparison with its operator, in place of NULLIF, CASE x WHEN or JOIN ... USING.');
+    RETURN bound;
+END
+$$;
+
+-- Binds one expression. Words that are declared again keep the meaning that they were bound to:
+-- "kept" is that bound text, or NULL.
+CREATE OR REPLACE FUNCTION pgttl._bind_again(
+    policy pgttl._policies, relation regclass, label text, written text, kept text
+)
+RETURNS pgttl._reading LANGUAGE plpgsql AS $$
+DECLARE
+    today CONSTANT pgttl._reading := pgttl._bind(policy, relation, label, written, policy.search_path);
+    earlier CONSTANT pgttl._reading := pgttl._bind(policy, relation, label, kept, 'pg_temp');
+BEGIN
+    IF earlier.rendered <> today.rendered THEN
+        RAISE WARNING '% of policy % would be read differently today, and keeps the meaning that it had',
+            label, quote_literal(policy.name)
+            USING HINT = 'To change its meaning, change its words: qualify each column with its table.';
+    END IF;
+    RETURN CASE WHEN kept IS NULL THEN today ELSE earlier END;
+END
+$$;
+
+-- Adds what an expression names to the draft.
+CREATE OR REPLACE FUNCTION pgttl._take_reading(draft pgttl._draft, reading pgttl._reading)
+RETURNS pgttl._draft LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgttl._check_not_virtual(draft.relation, reading.columns);
+    draft.columns := draft.columns || reading.columns;
+    draft.bindings := draft.bindings || reading.bindings;
+    RETURN draft;
+END
+$$;

@@ -1,0 +1,47 @@
+-- A table's partitions and inheritance children, their size, and the foreign keys that point at them.
+
+CREATE OR REPLACE FUNCTION pgttl._tree(relation regclass)
+RETURNS TABLE (member oid, parent oid, depth integer) LANGUAGE sql STABLE ROWS 5 AS $$
+    WITH RECURSIVE tree (member, parent, depth) AS (
+        SELECT relation::oid, NULL::oid, 0
+        UNION
+        SELECT i.inhrelid, i.inhparent, tree.depth + 1
+        FROM tree JOIN pg_inherits AS i ON i.inhparent = tree.member
+        WHERE NOT i.inhdetachpending)
+    SELECT * FROM tree
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._size(tables oid[])
+RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT coalesce(sum(pg_relation_size(t)), 0) FROM unnest(tables) AS t);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._blocks(tables oid[])
+RETURNS bigint LANGUAGE sql AS $$
+    SELECT pgttl._size(tables) / current_setting('block_size')::integer
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._block(place tid)
+RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (place::text::point)[0]::bigint;
+END
+$$;
+
+-- Foreign keys that point at the table or at one of its children.
+CREATE OR REPLACE FUNCTION pgttl._incoming_keys(relation regclass)
+RETURNS SETOF pg_constraint LANGUAGE sql STABLE AS $$
+    SELECT c.* FROM pg_constraint AS c
+    WHERE c.contype = 'f' AND c.confrelid IN (SELECT t.member FROM pgttl._tree(relation) AS t)
+      AND NOT EXISTS (SELECT FROM pg_constraint AS parent
+                      WHERE parent.oid = c.conparentid
+                        AND parent.confrelid IN (SELECT t.member FROM pgttl._tree(relation) AS t))
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._cascades(relation regclass)
+RETURNS text[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT format('%I on %s', c.conname, pgttl._name(c.conrelid))
+                 FROM pgttl._incoming_keys(relation) AS c WHERE c.confdeltype = 'c' ORDER BY 1)
+$$;

@@ -1,0 +1,185 @@
+"""The layers of sql/, and the seams at which an action, a rule,
+an argument or a setting is added."""
+
+import re
+
+import pytest
+
+from pgttl.schema._sources import Sources
+from tests.support.db import PAST, refused
+from tests.support.installing import install
+from tests.support.releases import later_release, rewrite
+
+LAYERS = "stable base catalog table rules actions engine policy reports runner driver api"
+SOURCES = Sources()
+CODE = {path: re.sub(r"--.*", "", (SOURCES.root / path).read_text()) for path in SOURCES.load_order}
+
+
+def test_the_load_order_has_every_file_once_and_keeps_to_the_layers():
+    files = [path.relative_to(SOURCES.root) for path in SOURCES.root.glob("*/*.sql")]
+    expected = [str(path) for path in files if path.parts[0] not in ("install", "migrations")]
+    assert sorted(SOURCES.load_order) == sorted(expected)
+    folders = [path.split("/")[0] for path in SOURCES.load_order]
+    assert folders == sorted(folders, key=LAYERS.split().index)
+
+
+def test_no_file_names_what_a_later_file_defines():
+    defined_in = {
+        name: path
+        for path, code in CODE.items()
+        for name in re.findall(r"^CREATE (?:OR REPLACE )?\w+ pgttl\.(\w+)", code, re.M)
+    }
+    place = SOURCES.load_order.index
+    against = {
+        (path, name)
+        for path, code in CODE.items()
+        if not path.startswith("stable/")
+        # A message may tell the user which public routine to call.
+        for name in re.findall(r"pgttl\.(\w+)", re.sub(r"'(?:[^']|'')*'", without_public, code))
+        if name in defined_in and place(defined_in[name]) > place(path)
+    }
+    assert len(defined_in) > 300
+    assert against == set()
+
+
+def without_public(literal):
+    return re.sub(r"pgttl\.[a-z]\w*", "", literal[0])
+
+
+def test_only_its_own_file_tells_an_action_by_its_name():
+    telling = r"action\)?(\.name)? (=|<>|(NOT )?IN \() ?'|CASE \S*action\S* WHEN"
+    assert [path for path, code in CODE.items() if re.search(telling, code)] == []
+
+
+def test_below_the_rules_no_file_reads_a_rules_arguments_to_build_a_statement():
+    arguments = r"\.(unless|unless_sql|only_when|scope_sql|deadline\w*|after|epoch_unit)\b"
+    engine = [path for path in CODE if path.startswith(("engine/", "runner/", "driver/"))]
+    assert [path for path in engine if re.search(arguments, CODE[path])] == []
+
+
+def test_only_one_file_knows_citus():
+    knowing = [path for path, code in CODE.items() if re.search(r"_set_citus|pg_dist_", code)]
+    assert knowing == ["table/citus.sql"]
+
+
+def test_every_action_states_every_trait(db):
+    optional = {"argument", "rewritten_by", "compile"}
+    from_prepare = {"statement", "returned", "unfinished_error", "unfinished_hint"}
+    actions = db.column("SELECT to_jsonb(a) FROM pgttl._actions() a")
+    files = {path.split("/")[1][:-4] for path in CODE if path.startswith("actions/")}
+    assert {action["name"] for action in actions} == files - {"all"}
+    for action in actions:
+        unstated = {trait for trait, value in action.items() if value is None}
+        assert unstated <= optional | from_prepare, action["name"]
+
+
+def test_an_unknown_action_raises_and_changes_nothing(db):
+    db.table(due=1)
+    db.declare()
+    db("UPDATE pgttl._policies SET action = 'shred'")
+    with refused("action cannot be 'shred'", hint="delete"):
+        db.settle()
+    assert db.ids() == [1]
+
+
+def test_every_rule_is_compiled_and_applied():
+    rules = {path[6:-4] for path in CODE if path.startswith("rules/")} - {"all", "partitions"}
+    for hook in ("compile", "add"):
+        assert set(re.findall(rf":= pgttl\._{hook}_(\w+)\(", CODE["rules/all.sql"])) == rules
+
+
+def add_file(sources, path, after, code):
+    (sources.root / path).write_text(code)
+    order = sources.root / "order.txt"
+    order.write_text(order.read_text().replace(f"{after}\n", f"{after}\n{path}\n"))
+
+
+def test_a_new_action_is_one_file(bare, tmp_path):
+    later = later_release(tmp_path)
+    code = (later.root / "actions/delete.sql").read_text().replace("_delete", "_shred")
+    add_file(later, "actions/shred.sql", "actions/delete.sql", code)
+    install(bare.dsn, later)
+    bare.table(due=3, later=1)
+    bare.declare(action="shred")
+    bare("SELECT pgttl.create_live_view('t', 'live'), pgttl.subscribe('s', 't', true)")
+    assert bare.ids("live") == [4]
+    assert bare.one("SELECT due FROM pgttl.preview('t')") == 3
+    assert "shred" in bare.column("SELECT purpose FROM pgttl.explain('t')")
+    assert bare.one("""SELECT pgttl.expire_if_due('t', '{"id": 1}')""") == "settled"
+    assert bare.run() == 2
+    assert bare.column("SELECT action FROM pgttl.events") == ["shred"] * 3
+
+
+ODD_RULE = """
+CREATE OR REPLACE FUNCTION pgttl._add_odd(due pgttl._due)
+RETURNS pgttl._due LANGUAGE plpgsql AS $$
+BEGIN
+    due.guard := concat_ws(' AND ', due.guard, 'id % 2 = 1');
+    RETURN due;
+END
+$$;
+"""
+
+
+def test_a_new_rule_is_one_file_and_its_line_in_the_list(bare, tmp_path):
+    later = later_release(tmp_path)
+    add_file(later, "rules/odd.sql", "rules/guard.sql", ODD_RULE)
+    rewrite(
+        later, "    due.recheck := due", "    due := pgttl._add_odd(due);\n    due.recheck := due"
+    )
+    install(bare.dsn, later)
+    bare.table(due=4)
+    bare.declare()
+    bare("SELECT pgttl.create_live_view('t', 'live')")
+    assert bare.ids("live") == [2, 4]
+    assert bare.one("SELECT due, held FROM pgttl.preview('t')") == (2, 2)
+    assert bare.one("""SELECT pgttl.expire_now('t', '{"id": 2}', 'why')""") == "held"
+    assert bare.run() == 2
+    assert bare.one("SELECT pgttl.next_deadline()") is None
+
+
+ANOTHER = {
+    "deadline": "other_at", "after": "1 day", "only_when": "id > 0", "unless": "id < 0",
+    "action": "call", "changes": "expires_at = 'infinity'", "archive_to": "attic",
+    "routine": "other", "time_zone": "Asia/Tokyo", "epoch_unit": "ms", "audit": "counts",
+    "capture": ["expires_at"], "wake": "poll", "index": "reuse",
+}  # fmt: skip
+BESIDE = {
+    "action": {"action": "call", "routine": "handle"},
+    "changes": {"action": "update", "changes": "expires_at = NULL"},
+    "archive_to": {"action": "archive", "archive_to": "kept"},
+    "routine": {"action": "call", "routine": "handle"},
+    "time_zone": {"deadline": "day", "time_zone": "UTC"},
+    "epoch_unit": {"deadline": "id", "epoch_unit": "s"},
+}
+
+
+def test_every_argument_has_an_example_here(db):
+    arguments = db.one("SELECT proargnames FROM pg_proc WHERE oid = 'pgttl.create_policy'::regproc")
+    assert set(arguments) - {"relation", "name", "paused", "replace"} == set(ANOTHER)
+
+
+@pytest.mark.parametrize("argument", ANOTHER)
+def test_every_argument_is_stored_shown_and_compared(db, argument):
+    db.table(extra=f", other_at timestamptz DEFAULT {PAST}, day date")
+    db("CREATE TABLE kept (LIKE t); CREATE TABLE attic (LIKE t)")
+    for name in ("handle", "other"):
+        db(f"CREATE FUNCTION {name}(t[]) RETURNS void LANGUAGE sql AS ''")
+    beside = BESIDE.get(argument, {})
+    db.declare(**({} if argument == "action" else beside))
+    changed = beside | {argument: ANOTHER[argument], "name": "t"}
+    with refused(f"exists, with another .*{argument}"):
+        db.declare(**changed)
+    db.declare(**changed, replace=True)
+    shown = db.one(f"SELECT to_jsonb(p) -> '{argument}' FROM pgttl.policies p")
+    assert shown in (ANOTHER[argument], f"public.{ANOTHER[argument]}")
+
+
+def test_every_setting_has_a_range_a_default_and_a_column_in_the_view(db):
+    def columns(relation):
+        return [column.name for column in db(f"TABLE pgttl.{relation}").description]
+
+    settings = columns("_settings")
+    assert db.column("SELECT setting FROM pgttl._setting_types()") == settings[1:]
+    assert columns("_settings_in_force") == settings
+    assert set(settings[1:]) <= set(columns("policies"))
