@@ -65,7 +65,7 @@ $$;
 COMMENT ON FUNCTION pgttl.next_deadline IS 'When there is work next, for one policy or any; NULL if never.';
 
 CREATE OR REPLACE FUNCTION pgttl._expire_by_key(policy text, key jsonb, reason text)
-RETURNS text LANGUAGE plpgsql AS $$
+RETURNS text LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     stored CONSTANT pgttl._policies := pgttl._find(policy, 'see');
 BEGIN
@@ -79,9 +79,8 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl.expire_if_due(policy text, key jsonb)
-RETURNS text LANGUAGE sql AS $$
-    SELECT pgttl._expire_by_key(policy, key, NULL)
-$$;
+RETURNS text LANGUAGE sql
+RETURN pgttl._expire_by_key(policy, key, NULL);
 
 COMMENT ON FUNCTION pgttl.expire_if_due IS
 'Settles one row if it is due. Returns settled, not_due, held, out_of_scope or missing.';

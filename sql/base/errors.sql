@@ -24,19 +24,20 @@ $$;
 
 -- Errors that say "not now", and nothing about the row or the policy.
 CREATE OR REPLACE FUNCTION pgttl._is_conflict(code text)
-RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT code IN ('55P03', '40001', '40P01')
-$$;
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN code IN ('55P03', '40001', '40P01');
 
 -- Errors that come from a value, and so may quote one: bad data, a subquery's rows, or RAISE.
 CREATE OR REPLACE FUNCTION pgttl._is_about_a_value(code text)
-RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT left(code, 2) NOT IN ('0A', '25', '3F', '40', '42', '53', '54', '55', '57', '58', 'XX')
-$$;
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN left(code, 2) NOT IN ('0A', '25', '3F', '40', '42', '53', '54', '55', '57', '58', 'XX');
 
 CREATE OR REPLACE FUNCTION pgttl._broken(policy pgttl._policies, cause text)
-RETURNS void LANGUAGE sql AS $$
-    SELECT pgttl._refuse(cause IS NOT NULL, '55000',
-        format('policy %L is broken: %s', policy.name, cause),
-        'Undo that, declare the policy again as the table''s owner, or drop it.')
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF cause IS NOT NULL THEN
+        PERFORM pgttl._refuse(true, '55000', format('policy %L is broken: %s', policy.name, cause),
+                              'Undo that, declare the policy again as the table''s owner, or drop it.');
+    END IF;
+END
 $$;

@@ -3,10 +3,13 @@
 -- The first half of pgttl's advisory lock keys. The second half is 0 for the leader, a policy's
 -- id, a hash of a policy's name, or a supervisor's rank.
 CREATE OR REPLACE FUNCTION pgttl._lock_class(purpose text)
-RETURNS integer LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE purpose WHEN 'leader' THEN 1886680064 WHEN 'policy' THEN 1886680065
-                        WHEN 'name' THEN 1886680066 WHEN 'member' THEN 1886680067 END
-$$;
+RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN CASE purpose
+    WHEN 'leader' THEN 1886680064
+    WHEN 'policy' THEN 1886680065
+    WHEN 'name' THEN 1886680066
+    WHEN 'member' THEN 1886680067
+END;
 
 CREATE OR REPLACE FUNCTION pgttl._advisory_locks(purpose text)
 RETURNS TABLE (pid integer, objid oid, mode text) LANGUAGE sql AS $$

@@ -1,9 +1,8 @@
 -- What the session's own settings say.
 
 CREATE OR REPLACE FUNCTION pgttl._read_committed()
-RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT current_setting('transaction_isolation') LIKE 'read %'
-$$;
+RETURNS boolean LANGUAGE sql STABLE
+RETURN current_setting('transaction_isolation') LIKE 'read %';
 
 CREATE OR REPLACE FUNCTION pgttl._statement_timeout()
 RETURNS interval LANGUAGE plpgsql STABLE AS $$

@@ -11,9 +11,14 @@ $$;
 -- Applies a format() template to each name: _list('{a,b}', '%I') is "a, b".
 CREATE OR REPLACE FUNCTION pgttl._list(names text[], template text, glue text DEFAULT ', ')
 RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    name text;
+    listed text;
 BEGIN
-    RETURN (SELECT string_agg(format(template, n.name), glue ORDER BY n.place)
-            FROM unnest(names) WITH ORDINALITY AS n (name, place));
+    FOREACH name IN ARRAY coalesce(names, '{}') LOOP
+        listed := concat(listed || glue, format(template, name));
+    END LOOP;
+    RETURN listed;
 END
 $$;
 

@@ -58,8 +58,10 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._shown_error(home text, code text, message text, who name DEFAULT current_user)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN pgttl._is_about_a_value(code) AND NOT pgttl._owns(home, who)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN pgttl._is_about_a_value(code) AND NOT pgttl._owns(home, who)
                 THEN format('SQLSTATE %s; the policy''s owner can see the text', code)
-                ELSE message END
+                ELSE message END;
+END
 $$;

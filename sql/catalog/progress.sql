@@ -85,10 +85,12 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._storable_error(
     policy pgttl._policies, code text, message text, hint text
 )
-RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN policy.audit = 'counts' AND pgttl._is_about_a_value(code)
+RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN CASE WHEN policy.audit = 'counts' AND pgttl._is_about_a_value(code)
                 THEN format('SQLSTATE %s; the text is withheld since audit is counts', code)
-                ELSE pgttl._with_hint(message, hint) END
+                ELSE pgttl._with_hint(message, hint) END;
+END
 $$;
 
 -- Ends every back-off of a policy.

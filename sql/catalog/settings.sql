@@ -58,10 +58,12 @@ $$;
 -- {start, end, zone} of a window like "01:00-05:00 Europe/Berlin", or NULL if it is not one.
 -- The dash may be a typeset one, which not every database encoding could hold in this source.
 CREATE OR REPLACE FUNCTION pgttl._window_parts(run_window text)
-RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT regexp_match(run_window,
+RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN regexp_match(run_window,
         '^\s*((?:[01]?\d|2[0-3]):[0-5]\d)\s*(?:-|[^[:ascii:]]{1,3})\s*'
-        '((?:[01]?\d|2[0-3]):[0-5]\d|24:00)(?:\s+(\S+))?\s*$')
+        '((?:[01]?\d|2[0-3]):[0-5]\d|24:00)(?:\s+(\S+))?\s*$');
+END
 $$;
 
 -- The value as it would be stored. The CHECK constraints of pgttl._settings give the ranges.

@@ -131,7 +131,6 @@ BEGIN
     -- A look writes only gates and trims, which a crash may lose.
     PERFORM set_config('synchronous_commit', 'off', true);
     PERFORM pgttl._correct_waits(policy.id);
-    SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy.id;
     standing := pgttl._inspect(policy.id, estimate);
     IF leading_now AND policy.wake = 'notify' THEN
         -- No notification could bring a pass forward that is due, or is held back by pace.

@@ -1,9 +1,8 @@
 -- Rows that cannot be settled back off, durably, while the rest go on.
 
 CREATE OR REPLACE FUNCTION pgttl._failure_cap()
-RETURNS integer LANGUAGE sql IMMUTABLE AS $$
-    SELECT 1000
-$$;
+RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN 1000;
 
 -- A row that was updated has a new locator, and keeps its count of attempts through its key.
 CREATE OR REPLACE FUNCTION pgttl._note_failure(

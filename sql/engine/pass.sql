@@ -38,10 +38,16 @@ BEGIN
 END
 $$;
 
--- Reads the clock, and begins a pass if there is none under this revision of the policy.
+-- A driver comes this early, so that the checks are done when the deadline arrives.
+CREATE OR REPLACE FUNCTION pgttl._head_start()
+RETURNS interval LANGUAGE sql IMMUTABLE
+RETURN interval '5 ms';
+
+-- Waits for "start_at", reads the clock, and begins a pass if there is none under this revision of the policy.
 -- "fixed_now" is for tests: no runner passes it.
 CREATE OR REPLACE FUNCTION pgttl._begin_batch(
-    INOUT context pgttl._context, INOUT pass pgttl._pass, durable boolean, fixed_now timestamptz DEFAULT NULL
+    INOUT context pgttl._context, INOUT pass pgttl._pass, durable boolean, start_at timestamptz DEFAULT NULL,
+    fixed_now timestamptz DEFAULT NULL
 )
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -50,6 +56,11 @@ DECLARE
 BEGIN
     context.settings := pgttl._settings_of(policy.id);
     context.progress := pgttl._progress_of(policy);
+    context := pgttl._number_batch(context);
+    IF start_at > clock_timestamp() THEN
+        PERFORM pg_sleep_for(least(start_at - clock_timestamp(), pgttl._head_start()));
+        context.opened_at := clock_timestamp();
+    END IF;
     context.moment := coalesce(fixed_now, clock_timestamp());
     IF pass.revision IS DISTINCT FROM policy.revision THEN
         begun := pgttl._begin_pass(context, durable);
@@ -58,7 +69,6 @@ BEGIN
     END IF;
     context.skipped := pgttl._failing(policy, pass.began);
     context.settled_before := pass.settled;
-    context := pgttl._number_batch(context);
     PERFORM pgttl._share_lock_timeout(context.target);
 END
 $$;

@@ -52,17 +52,21 @@ RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     given text[] := '{}'::text[];
 BEGIN
-    PERFORM pgttl._refuse(target.key_columns IS NULL, '55000', format('%s has no key to find a row by', target.name),
-        'Add a primary key, or a unique key on NOT NULL columns.');
+    IF target.key_columns IS NULL THEN
+        PERFORM pgttl._refuse(true, '55000', format('%s has no key to find a row by', target.name),
+                              'Add a primary key, or a unique key on NOT NULL columns.');
+    END IF;
     IF jsonb_typeof(key) = 'object' THEN
         given := ARRAY(SELECT jsonb_object_keys(key));
     END IF;
-    PERFORM pgttl._refuse(
-        NOT EXISTS (SELECT FROM pgttl._unique_keys(target.relation) AS k (names)
-                    WHERE k.names @> given AND k.names <@ given),
-        '22023', format('the key must be a JSON object with just the key columns of %s', target.name),
-        format('Pass a key like {%s}.', (SELECT string_agg(to_json(c) || ': ...', ', ')
-                                         FROM unnest(target.key_columns) AS c)));
+    IF given <> target.key_columns THEN
+        PERFORM pgttl._refuse(
+            NOT EXISTS (SELECT FROM pgttl._unique_keys(target.relation) AS k (names)
+                        WHERE k.names @> given AND k.names <@ given),
+            '22023', format('the key must be a JSON object with just the key columns of %s', target.name),
+            format('Pass a key like {%s}.', (SELECT string_agg(to_json(c) || ': ...', ', ')
+                                             FROM unnest(target.key_columns) AS c)));
+    END IF;
     RETURN (SELECT string_agg(format('%I %s %L', e.key, pgttl._equals_sql(target.relation, e.key), e.value), ' AND ')
             FROM jsonb_each_text(key) AS e);
 END

@@ -116,9 +116,11 @@ $$;
 
 -- Only the stronger lock conflicts with a foreign key's, which is how a hold locks its row.
 CREATE OR REPLACE FUNCTION pgttl._lock_strength(context pgttl._context)
-RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN (context.action).keeps_rows AND (context.due).guard IS NULL THEN 'FOR NO KEY UPDATE'
-                ELSE 'FOR UPDATE' END
+RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN CASE WHEN (context.action).keeps_rows AND (context.due).guard IS NULL THEN 'FOR NO KEY UPDATE'
+                ELSE 'FOR UPDATE' END;
+END
 $$;
 
 -- Locks those of the rows that have still lapsed. The guard waits for the next statement, whose

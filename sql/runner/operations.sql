@@ -37,12 +37,6 @@ CREATE OR REPLACE FUNCTION pgttl._given_pass(arguments jsonb)
 RETURNS pgttl._pass LANGUAGE sql STABLE
 RETURN jsonb_populate_record(NULL::pgttl._pass, coalesce(nullif(arguments -> 'pass', 'null'), '{}'));
 
--- A driver comes this early, so that the checks are done when the deadline arrives.
-CREATE OR REPLACE FUNCTION pgttl._head_start()
-RETURNS interval LANGUAGE sql IMMUTABLE AS $$
-    SELECT interval '5 ms'
-$$;
-
 -- The table or the policy is locked: give way, and give the pass up after a few tries.
 CREATE OR REPLACE FUNCTION pgttl._give_way(pass pgttl._pass, OUT report pgttl._batch_report)
 LANGUAGE plpgsql AS $$
@@ -86,11 +80,9 @@ BEGIN
         PERFORM pgttl._check_session(context);
         IF pass.revision IS DISTINCT FROM policy.revision AND pgttl._needs_index(context) THEN
             RETURN pgttl._give_up(pass, pgttl._needs_index_message(policy));
-        ELSIF start_at > clock_timestamp() THEN
-            PERFORM pg_sleep_for(least(start_at - clock_timestamp(), pgttl._head_start()));
         END IF;
 
-        begun := pgttl._begin_batch(context, pass, durable);
+        begun := pgttl._begin_batch(context, pass, durable, start_at);
         context := begun.context;
         outcome := pgttl._batch(context, (begun.pass).cursor);
         PERFORM pgttl._end_batch(context, outcome, 'ttl');

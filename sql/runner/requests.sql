@@ -4,10 +4,11 @@
 -- Could the current role make the policy's change itself, to any row of the table?
 CREATE OR REPLACE FUNCTION pgttl._could_change(policy pgttl._policies, relation regclass)
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    privileges CONSTANT text[] := (pgttl._action_named(policy.action)).privileges;
 BEGIN
     RETURN has_any_column_privilege(relation, 'SELECT') AND NOT row_security_active(relation)
-       AND NOT EXISTS (SELECT FROM unnest((pgttl._action_named(policy.action)).privileges) AS privilege
-                       WHERE NOT has_table_privilege(relation, privilege))
+       AND NOT EXISTS (SELECT FROM unnest(privileges) AS privilege WHERE NOT has_table_privilege(relation, privilege))
        AND NOT EXISTS (SELECT FROM pg_attribute AS a
                        WHERE a.attrelid = relation AND a.attname = ANY (policy.assigned_columns)
                          AND NOT has_column_privilege(relation, a.attnum, 'UPDATE'));

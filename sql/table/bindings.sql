@@ -7,9 +7,11 @@
 
 -- Unlike to_regclass, this needs no right on the schema.
 CREATE OR REPLACE FUNCTION pgttl._table_named(name text[])
-RETURNS regclass LANGUAGE sql STABLE STRICT AS $$
-    SELECT c.oid FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
-    WHERE c.relname = name[2]::name AND n.nspname = name[1]::name
+RETURNS regclass LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN (SELECT c.oid FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
+            WHERE c.relname = name[2]::name AND n.nspname = name[1]::name);
+END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._name_parts(relation regclass)
@@ -36,8 +38,12 @@ RETURNS text LANGUAGE sql STABLE
 RETURN 'num_nulls(' || coalesce(pgttl._list(columns[1:100], '%I'), '0') || ')';
 
 CREATE OR REPLACE FUNCTION pgttl._witness(policy pgttl._policies)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT concat(s.oid, ' ', s.stxrelid) FROM pgttl._anchor_named(policy, 'table_' || policy.id) AS s
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    anchor CONSTANT pg_statistic_ext := pgttl._anchor_named(policy, 'table_' || policy.id);
+BEGIN
+    RETURN concat(anchor.oid, ' ', anchor.stxrelid);
+END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._overloads(name text[])
