@@ -30,10 +30,17 @@ class Link:
         self._socket.close()
 
     def read_time_limit(self, query: str) -> None:
-        """Takes the milliseconds that the query returns, unless 0. It runs outside any limit."""
+        """The query gives statement_timeout and transaction_timeout. It runs outside any limit."""
         self._give_up_at = now() + _GRACE * 2
-        self._limit_ms = value(self.conn, query) or _DEFAULT_LIMIT_MS
+        statement_ms, transaction_ms = value(self.conn, query)
+        self._limit_ms = statement_ms or _DEFAULT_LIMIT_MS
+        if transaction_ms:  # it would end the connection, and blame no policy
+            self._limit_ms = min(self._limit_ms, transaction_ms * 3 // 4 or 1)
         self._give_up_at = math.inf
+
+    @property
+    def limit_seconds(self) -> float:
+        return self._limit_ms / 1000
 
     def ask(self, query: str, *params: object, within: float | None = None) -> Any:
         """The first value that the query returns.
@@ -45,7 +52,7 @@ class Link:
             f"BEGIN ISOLATION LEVEL READ COMMITTED; {SAFE_PATH};"
             f" SET LOCAL statement_timeout = {self._limit_ms}; {query}; COMMIT"
         )
-        self._give_up_at = now() + (within or self._limit_ms / 1000 + _GRACE)
+        self._give_up_at = now() + (within or self.limit_seconds + _GRACE)
         try:
             with psycopg.ClientCursor(self.conn, row_factory=psycopg.rows.tuple_row) as cursor:
                 cursor.execute(script, params or None)

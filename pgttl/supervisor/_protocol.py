@@ -13,16 +13,19 @@ import psycopg
 from pgttl._connection import SAFE_PATH, Row, connect, value
 from pgttl._errors import Error, describe
 from pgttl._handshake import check_protocol, is_pooled
-from pgttl._waiting import Stop, listen
+from pgttl._waiting import Stop, listen, now
 from pgttl.schema._releases import check_schema
 from pgttl.supervisor._link import Link
 
-Cause = Literal["timer", "write", "change", "run"]
+Cause = Literal["timer", "write", "change", "run", "overrun"]
 EVERY_POLICY = 0
 
 _HINT = re.compile(r"(write|change) ([0-9]{1,18})")
-_TIME_LIMIT = """SELECT setting::int FROM pg_catalog.pg_settings
-    WHERE name OPERATOR(pg_catalog.=) 'statement_timeout'"""
+_TIME_LIMITS = """SELECT ARRAY[
+    (SELECT setting::int FROM pg_catalog.pg_settings
+     WHERE name OPERATOR(pg_catalog.=) 'statement_timeout'),
+    (SELECT setting::int FROM pg_catalog.pg_settings
+     WHERE name OPERATOR(pg_catalog.=) 'transaction_timeout')]"""
 _KEEP_OPEN = """SELECT set_config('idle_session_timeout', '0', false),
     set_config('tcp_keepalives_idle', '30', false),
     set_config('tcp_keepalives_interval', '10', false),
@@ -104,7 +107,7 @@ class Session:
 
     def adopt_time_limit(self) -> None:
         """Takes the session's own statement_timeout, if it has one."""
-        self.link.read_time_limit(_TIME_LIMIT)
+        self.link.read_time_limit(_TIME_LIMITS)
 
     def is_in_recovery(self) -> bool:
         return bool(self._ask("SELECT pg_is_in_recovery()"))
@@ -142,7 +145,14 @@ class Session:
         self, policy_id: int, memo: object, cause: Cause, *, leading: bool, estimate: bool
     ) -> Step:
         query = "SELECT pgttl._v1_step(%s, %s, %s, %s, %s)"
-        return cast(Step, self._ask(query, policy_id, json.dumps(memo), cause, leading, estimate))
+        began = now()
+        try:
+            step = self._ask(query, policy_id, json.dumps(memo), cause, leading, estimate)
+        except psycopg.errors.QueryCanceled:
+            if cause == "overrun" or now() - began < self.link.limit_seconds:
+                raise  # somebody's request, and not the policy's fault
+            return self.step(policy_id, memo, "overrun", leading=leading, estimate=estimate)
+        return cast(Step, step)
 
     def status(self, policy_id: int, *, estimate: bool) -> FullStatus:
         return cast(FullStatus, self._ask("SELECT pgttl._v1_status(%s, %s)", policy_id, estimate))

@@ -9,6 +9,12 @@ BEGIN
 END
 $$;
 
+-- No back-off that was set by a right clock ends after this. The minute is for one that another
+-- session sets meanwhile.
+CREATE OR REPLACE FUNCTION pgttl._longest_wait_ends(first_wait interval)
+RETURNS timestamptz LANGUAGE sql
+RETURN clock_timestamp() + interval '1 minute' + greatest(first_wait, '1 hour');
+
 -- When a wait ends, counted from now if it was set at a time that has not come yet.
 CREATE OR REPLACE FUNCTION pgttl._wait_ends(set_at timestamptz, ends_at timestamptz)
 RETURNS timestamptz LANGUAGE sql

@@ -11,6 +11,14 @@ BEGIN
 END
 $$;
 
+-- Was a cancel statement_timeout's? Any other is somebody's request, and not pgttl's to swallow.
+CREATE OR REPLACE FUNCTION pgttl._has_timed_out()
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce(clock_timestamp() - statement_timestamp() >= pgttl._statement_timeout(), false);
+END
+$$;
+
 -- The caller's search_path as schemas, with pg_temp last so that a driver's temporary tables hide
 -- nothing. pg_catalog is left out, which puts it first.
 CREATE OR REPLACE FUNCTION pgttl._current_path()

@@ -4,6 +4,7 @@ CREATE OR REPLACE VIEW pgttl._health WITH (security_barrier) AS
 SELECT
     p.id AS policy_id,
     g.retry_at,
+    coalesce(g.error_sqlstate = '57014', FALSE) AS overran,
     pgttl._if_past(g.last_pass_at) AS last_pass_at,
     pgttl._if_past(g.last_work_at) AS last_work_at,
     pgttl._shown_error(p.home, g.error_sqlstate, g.error_message) AS error,
@@ -110,9 +111,7 @@ CREATE OR REPLACE FUNCTION pgttl._correct_waits(for_policy bigint)
 RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     moment CONSTANT timestamptz := clock_timestamp();
-    -- The minute is for a wait that another session sets while this runs.
-    latest CONSTANT timestamptz := moment + interval '1 minute'
-        + greatest((pgttl._settings_of(for_policy)).retry_after, '1 hour');
+    latest CONSTANT timestamptz := pgttl._longest_wait_ends((pgttl._settings_of(for_policy)).retry_after);
     corrected boolean;
 BEGIN
     WITH failures AS (

@@ -39,6 +39,47 @@ BEGIN
 END
 $$;
 
+-- statement_timeout covers the whole call, so it is a policy's fault only if its step took most of that.
+CREATE OR REPLACE FUNCTION pgttl._step_or_overrun(policy_id bigint, memo jsonb, cause text)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    began CONSTANT timestamptz := clock_timestamp();
+BEGIN
+    RETURN pgttl._v1_step(policy_id, memo, cause, false, false);
+EXCEPTION WHEN query_canceled THEN
+    IF NOT pgttl._has_timed_out() OR clock_timestamp() - began < pgttl._statement_timeout() / 2 THEN
+        RAISE;
+    END IF;
+    RETURN pgttl._v1_step(policy_id, memo, 'overrun', false, false) || '{"timed_out": true}';
+END
+$$;
+
+-- From PostgreSQL 17, transaction_timeout ends the session, and nothing can catch that. So where it
+-- is set, a session notes each step before it takes it, and the next call finds the note.
+CREATE OR REPLACE FUNCTION pgttl._can_be_cut_off()
+RETURNS boolean LANGUAGE sql STABLE
+RETURN coalesce(current_setting('transaction_timeout', TRUE) <> '0', FALSE) AND pgttl._has_level('driver');
+
+CREATE OR REPLACE FUNCTION pgttl._step_note(policy_id bigint)
+RETURNS text LANGUAGE sql STABLE
+RETURN format('step %s %s', pg_backend_pid(), policy_id);
+
+CREATE OR REPLACE FUNCTION pgttl._blame_cut_off_steps()
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    policy_id bigint;
+BEGIN
+    FOR policy_id IN
+        DELETE FROM pgttl._own_drivers AS d
+        WHERE starts_with(d.kind, 'step ')
+          AND split_part(d.kind, ' ', 2) NOT IN (SELECT a.pid::text FROM pg_stat_activity AS a)
+        RETURNING split_part(d.kind, ' ', 3)::bigint
+    LOOP
+        PERFORM pgttl._v1_step(policy_id, '{}', 'overrun', false, false);
+    END LOOP;
+END
+$$;
+
 -- Gives the policies a batch each in turn until every one has finished a pass, or until "stop_at".
 -- A policy that finishes early is looked at again meanwhile, so a backlog delays no deadline.
 -- A tick has "stay_until": pace decides when its passes begin, and it waits for those before then.
@@ -48,6 +89,7 @@ CREATE OR REPLACE PROCEDURE pgttl._drive(
 LANGUAGE plpgsql AS $$
 DECLARE
     tick boolean;
+    notes_steps boolean;
     look_every pg_catalog.float8;
     memos pg_catalog.jsonb[];
     ready pg_catalog.timestamptz[];
@@ -62,7 +104,16 @@ BEGIN
     tick := stay_until IS NOT NULL;
     look_every := greatest(1, cardinality(ids) * 0.01);
     memos := array_fill(NULL::jsonb, ARRAY[cardinality(ids)]);
-    ready := array_fill(clock_timestamp(), ARRAY[cardinality(ids)]);
+    notes_steps := pgttl._can_be_cut_off();
+    IF notes_steps THEN
+        PERFORM pgttl._blame_cut_off_steps();
+        CALL pgttl._new_transaction();
+    END IF;
+    -- A policy that overran may end this call too, so the others come first.
+    ready := ARRAY(
+        SELECT CASE WHEN id = ANY (ARRAY(SELECT x.policy_id FROM pgttl._health AS x WHERE x.overran))
+                    THEN clock_timestamp() + interval '200 ms' ELSE now() END
+        FROM unnest(ids) WITH ORDINALITY AS listed (id, place) ORDER BY place);
     awaited := array_fill(true, ARRAY[cardinality(ids)]);
     WHILE true = ANY (awaited) AND (clock_timestamp() >= stop_at) IS NOT TRUE LOOP
         -- pg_cron does not stop a job that is running when it is unscheduled.
@@ -76,8 +127,15 @@ BEGIN
             CONTINUE;
         END IF;
 
-        step := pgttl._v1_step(ids[i], coalesce(memos[i], '{}'),
-                               CASE WHEN memos[i] IS NULL AND NOT tick THEN 'run' ELSE 'timer' END, false, false);
+        IF notes_steps THEN
+            PERFORM pgttl._note_driver(pgttl._step_note(ids[i]), '0');
+            CALL pgttl._new_transaction();
+        END IF;
+        step := pgttl._step_or_overrun(ids[i], coalesce(memos[i], '{}'),
+                                       CASE WHEN memos[i] IS NULL AND NOT tick THEN 'run' ELSE 'timer' END);
+        IF notes_steps THEN
+            DELETE FROM pgttl._own_drivers AS d WHERE d.kind = pgttl._step_note(ids[i]);
+        END IF;
         CALL pgttl._new_transaction();
         memos[i] := step -> 'memo';
         settled := settled + coalesce((step ->> 'settled')::bigint, 0);

@@ -64,7 +64,7 @@ BEGIN
 END
 $$;
 
--- See driver/steps.sql.
+-- See driver/steps.sql. After a step that ran into its time limit, the cause of the next is overrun.
 CREATE OR REPLACE FUNCTION pgttl._v1_step(
     policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean
 )
@@ -84,6 +84,13 @@ BEGIN
     SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id AND pgttl._may_drive(x.home);
     IF policy.id IS NULL OR policy.dropped_at IS NOT NULL THEN
         RETURN pgttl._step_as_json(pgttl._step_dropped(policy_id, known));
+    ELSIF cause = 'overrun' OR (cause = 'run' AND EXISTS (
+            SELECT FROM pgttl._health AS x
+            WHERE x.policy_id = policy.id AND x.overran AND x.retry_at > clock_timestamp()
+              AND x.retry_at <= pgttl._longest_wait_ends(settings.retry_after))) THEN
+        -- The gate may have been half armed. The memo is dropped, so the next arming takes a barrier.
+        PERFORM pgttl._set_gate(policy.id, NULL) WHERE leading_now;
+        RETURN pgttl._step_as_json(pgttl._step_overrun(policy, known, again => cause = 'run'));
     END IF;
     chosen := pgttl._choose_step(policy, settings, known, cause, leading_now);
     RETURN pgttl._step_as_json(CASE chosen.kind

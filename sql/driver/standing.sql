@@ -31,7 +31,8 @@ DECLARE
     hint text;
 BEGIN
     SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id;
-    SELECT x.error, x.failing_rows, x.row_sqlstate INTO health FROM pgttl._health AS x WHERE x.policy_id = policy.id;
+    SELECT x.error, x.failing_rows, x.row_sqlstate, x.overran, x.retry_at INTO health
+    FROM pgttl._health AS x WHERE x.policy_id = policy.id;
     standing.failing_rows := health.failing_rows;
     standing.last_error := coalesce(health.error, CASE WHEN health.failing_rows > 0 THEN format(
         '%s failing (SQLSTATE %s); see pgttl.failures',
@@ -42,6 +43,11 @@ BEGIN
     IF policy.paused_until > clock_timestamp() THEN
         standing.state := 'paused';
         standing.next_deadline := nullif(policy.paused_until, 'infinity');
+        RETURN;
+    ELSIF health.overran THEN
+        -- Looking would take as long again. The next pass will tell.
+        standing.work_at := health.retry_at;
+        standing.next_deadline := pgttl._next_pass_at(policy, health.retry_at);
         RETURN;
     END IF;
 

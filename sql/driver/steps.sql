@@ -187,6 +187,19 @@ BEGIN
 END
 $$;
 
+-- The last step ran into the driver's time limit, and was undone. The policy backs off, and its
+-- pass is over. With "again" that is already stored, and only the pass is refused.
+CREATE OR REPLACE FUNCTION pgttl._step_overrun(
+    policy pgttl._policies, memo pgttl._memo, again boolean, OUT step pgttl._step
+)
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgttl._call(policy, 'overrun', '{}', 'drive') WHERE NOT again;
+    step.report := pgttl._give_up(memo.pass, (SELECT x.error FROM pgttl._health AS x WHERE x.policy_id = policy.id));
+    step.wait := 0;
+END
+$$;
+
 -- Decides what the step is: batch, look, or a rest, which it then has taken.
 -- "cause" is timer, write (a trigger's notification), change (of the policy, or a new leader), or
 -- run (begin a pass now). "leading_now" is true for the one driver that listens and sets gates.

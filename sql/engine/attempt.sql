@@ -131,9 +131,8 @@ EXCEPTION
     WHEN SQLSTATE 'TT000' THEN
         RETURN attempt;
     WHEN OTHERS OR query_canceled OR assert_failure THEN
-        -- A cancel request is not ours to swallow. statement_timeout means the batch was too big.
-        IF SQLSTATE = '57014' AND (clock_timestamp() - statement_timestamp()
-                                   >= pgttl._statement_timeout()) IS NOT TRUE THEN
+        -- statement_timeout means that the batch was too big.
+        IF SQLSTATE = '57014' AND NOT pgttl._has_timed_out() THEN
             RAISE;
         END IF;
         attempt := ROW(NULL, 0, 0, SQLSTATE, SQLERRM, NULL);

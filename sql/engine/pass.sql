@@ -111,9 +111,12 @@ BEGIN
         progress.saved_pass := CASE WHEN NOT cursor.done THEN to_jsonb(pass) END;
     END IF;
     progress.slow_batch_size := CASE WHEN cursor.size < 100 THEN cursor.size END;
+    -- A look can overrun on rows that are not due yet, so a batch that found none proves nothing.
+    IF outcome.settled > 0 OR progress.error_sqlstate <> '57014' THEN
+        progress.error_count := 0;
+    END IF;
     progress.error_sqlstate := NULL;
     progress.error_message := NULL;
-    progress.error_count := 0;
     progress.retry_at := NULL;
     IF cursor.done OR pass.settled >= (context.settings).max_rows_per_pass THEN
         pass.cursor.done := true;

@@ -25,7 +25,7 @@ BEGIN
     IF waiting OR NOT target.has_places OR policy.index = 'none' THEN
         RETURN;
     END IF;
-    plan := pgttl._explain_reads(context)::text;
+    plan := pgttl._explain_reads(pgttl._without_guard(context))::text;  -- it runs them, and a guard may be slow
     RETURN QUERY
     SELECT pgttl._finding('warning', 'unused_index',
         format('the planner walks another index than %s, which pgttl built', c.oid::regclass),

@@ -15,7 +15,7 @@ CREATE OR REPLACE FUNCTION pgttl._admit(policy_id bigint, operation text, argume
 RETURNS pgttl._policies LANGUAGE plpgsql AS $$
 DECLARE
     needs CONSTANT text := CASE WHEN operation IN ('look', 'preview', 'explain', 'examine', 'index') THEN NULL
-                                WHEN operation IN ('batch', 'settle', 'retry', 'refresh') THEN 'drive'
+                                WHEN operation IN ('batch', 'settle', 'retry', 'refresh', 'overrun') THEN 'drive'
                                 WHEN operation = 'expire' THEN 'expire' ELSE 'own' END;
     policy pgttl._policies;
 BEGIN
@@ -105,7 +105,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._operate(policy pgttl._policies, operation text, arguments jsonb, fresh boolean)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
-    IF policy.bindings IS NULL AND policy.dropped_at IS NULL AND operation NOT IN ('retry', 'release', 'refresh') THEN
+    IF policy.bindings IS NULL AND policy.dropped_at IS NULL
+            AND operation NOT IN ('retry', 'overrun', 'release', 'refresh') THEN
         policy := pgttl._bound(policy);
     END IF;
     CASE operation
@@ -125,6 +126,10 @@ BEGIN
             RETURN to_jsonb(pgttl._index_statements(pgttl._open(policy, 'ACCESS SHARE'), online => true));
         WHEN 'retry' THEN
             PERFORM pgttl._retry_now(policy.id);
+        WHEN 'overrun' THEN
+            PERFORM pgttl._note_fault(policy, '57014', format(
+                'policy %L overran its driver''s time limit while looking for due rows. Make its unless'
+                ' quicker, as with an index on the table that it reads, or raise statement_timeout', policy.name));
         WHEN 'release' THEN
             PERFORM pgttl._patiently('pgttl._release', policy, pgttl._relation(policy.home, policy.id));
         WHEN 'refresh' THEN
