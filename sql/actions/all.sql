@@ -12,6 +12,7 @@ BEGIN
     EXECUTE format('SELECT * FROM %s', traits) INTO action;
     action.name := name;
     action.parts := '{}';
+    action.holds_rows := false;
     action.only_counts := false;
     action.reads_first := false;
     action.verifies := false;

@@ -72,6 +72,7 @@ DECLARE
     archive CONSTANT regclass := pgttl._archive(context.policy);
     columns CONSTANT text[] := pgttl._archive_columns(context.target, archive);
 BEGIN
+    context.action.holds_rows := true;
     context.action.returned := columns;
     context.action.parts := jsonb_build_object('archive', archive::text, 'columns', pgttl._list(columns, '%I'));
     context.action.statement := $sql$WITH _pgttl_changed AS (

@@ -46,6 +46,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._prepare_call(context pgttl._context)
 RETURNS pgttl._context LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    context.action.holds_rows := true;
     context.action.reads_first := true;
     context.action.verifies := true;
     context.action.parts := jsonb_build_object('routine', (context.policy).routine);

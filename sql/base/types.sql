@@ -56,6 +56,7 @@ CREATE TYPE pgttl._action AS (
     statement text,         -- a template over the parts of pgttl._statement, and these:
     parts jsonb,
     returned text [],       -- columns that the statement must return, beside the audit's
+    holds_rows boolean,     -- it has whole rows in memory
     only_counts boolean,    -- the statement returns nothing
     reads_first boolean,    -- the audit is read from the locked rows, before the change
     verifies boolean,       -- the rows are read again afterwards, to see that none is still due
@@ -77,6 +78,7 @@ CREATE TYPE pgttl._context AS (
     settings pgttl._settings,
     progress pgttl._progress,
     skipped text [],        -- locators of the failing rows that are backing off
+    weight_sql text,        -- roughly how many bytes a row is; NULL where all are narrow
     settled_before bigint   -- by earlier batches of its pass
 );
 

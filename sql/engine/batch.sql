@@ -41,8 +41,11 @@ BEGIN
         WHEN outcome.timed_out THEN greatest(1, picked.row_count / 4)
         ELSE pgttl._next_size(cursor.size, greatest(outcome.handled, outcome.settled::integer),
                               clock_timestamp() - began, outcome.handled = cursor.size) END);
+    IF picked.row_count < most AND NOT picked.is_last THEN
+        cursor.size := least(cursor.size, 2 * picked.row_count);  -- it was cut by bytes
+    END IF;
     cursor := pgttl._move_on(context, cursor, picked, outcome.handled,
-                             outcome.handled = picked.row_count AND picked.row_count < most);
+                             outcome.handled = picked.row_count AND picked.is_last);
     IF settled >= 5000 AND outcome.handled = most AND cursor.sweep_leaves[1] IS NULL AND (context.target).direct
             AND (context.progress).overflow_mark IS NULL AND (context.policy).index <> 'none'
             AND settings.max_rows_per_pass IS NULL AND settings.max_rows_per_second IS NULL THEN
@@ -66,7 +69,7 @@ DECLARE
 BEGIN
     IF (end_block < cursor.sweep_ends[1]) IS NOT TRUE OR cursor.careful OR context.skipped <> '{}'
             OR NOT (context.target).direct OR (context.target).can_veto
-            OR (context.action).reads_first OR (context.action).verifies THEN
+            OR (context.action).reads_first OR (context.action).verifies OR context.weight_sql IS NOT NULL THEN
         RETURN NULL;
     END IF;
     bounds.leaves := cursor.sweep_leaves;

@@ -38,6 +38,20 @@ BEGIN
 END
 $$;
 
+-- A batch is bounded in bytes where a row can be wide in memory, or slow to remove.
+CREATE OR REPLACE FUNCTION pgttl._weigh_rows(context pgttl._context)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    target CONSTANT pgttl._target := context.target;
+    loaded CONSTANT text[] := CASE WHEN (context.action).holds_rows
+        THEN ARRAY(SELECT a.attname::text FROM pg_attribute AS a WHERE a.attrelid = target.relation)
+        ELSE (context.policy).capture END;
+    removes_toast CONSTANT boolean := NOT (context.action).keeps_rows AND pgttl._has_toasted_values(target.leaves);
+BEGIN
+    RETURN CASE WHEN loaded <> '{}' OR removes_toast THEN pgttl._weight_sql(target.relation, loaded, removes_toast) END;
+END
+$$;
+
 -- A driver comes this early, so that the checks are done when the deadline arrives.
 CREATE OR REPLACE FUNCTION pgttl._head_start()
 RETURNS interval LANGUAGE sql IMMUTABLE
@@ -56,6 +70,7 @@ DECLARE
 BEGIN
     context.settings := pgttl._settings_of(policy.id);
     context.progress := pgttl._progress_of(policy);
+    context.weight_sql := pgttl._weigh_rows(context);
     context := pgttl._number_batch(context);
     IF start_at > clock_timestamp() THEN
         PERFORM pg_sleep_for(least(start_at - clock_timestamp(), pgttl._head_start()));

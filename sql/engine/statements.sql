@@ -84,6 +84,7 @@ CREATE OR REPLACE FUNCTION pgttl._pick_sql(context pgttl._context, cursor pgttl.
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     candidates text;
+    is_last text := 'count(*) < $5';
     more jsonb;
 BEGIN
     IF cursor.sweep_leaves[1] IS NOT NULL THEN
@@ -100,10 +101,23 @@ BEGIN
         more := jsonb_build_object('position', pgttl._position_sql(context, cursor.mark, cursor.locator),
                                    'order', CASE WHEN cursor.careful THEN '3, 4' ELSE '3' END);
     END IF;
+    IF context.weight_sql IS NULL THEN
+        candidates := '(SELECT {place}, {mark}, {tie_breaker} FROM ' || candidates || $sql$
+      LIMIT $5) AS candidates (leaf, tid, mark, locator)$sql$;
+    ELSE
+        -- The first rows, up to 8 MB of them; the very first whatever it weighs.
+        is_last := is_last || ' AND count(*) = coalesce(max(offered), 0)';
+        candidates := $sql$(SELECT *, count(*) OVER () AS offered, row_number() OVER running AS place,
+             sum(weight) OVER running AS bytes
+      FROM (SELECT {place}, {mark}, {tie_breaker}, {weight} FROM $sql$ || candidates || $sql$
+      LIMIT $5) AS offered (leaf, tid, mark, locator, weight)
+      WINDOW running AS (ROWS UNBOUNDED PRECEDING)) AS candidates
+WHERE place = 1 OR bytes <= 8388608$sql$;
+    END IF;
     RETURN pgttl._statement(context, $sql$SELECT count(*)::integer, {leaves}, array_agg(tid), {positions},
-       CAST(CASE WHEN count(*) < $5 THEN {cutoff} ELSE max(mark) END AS {mark_type})::text, {oldest}
-FROM (SELECT {place}, {mark}, {tie_breaker} FROM $sql$ || candidates || $sql$
-      LIMIT $5) AS candidates (leaf, tid, mark, locator)$sql$, more || jsonb_build_object(
+       CAST(CASE WHEN {is_last} THEN {cutoff} ELSE max(mark) END AS {mark_type})::text, {oldest}, {is_last}
+FROM $sql$ || candidates, more || jsonb_build_object(
+        'is_last', is_last, 'weight', context.weight_sql,
         'eligible', pgttl._eligible_sql(context), 'cutoff', (context.due).cutoff,
         'oldest', pgttl._due_at_sql(context.due, 'min(mark)'),
         'leaves', CASE WHEN (context.target).has_children THEN 'array_agg(leaf)' ELSE 'NULL::oid[]' END,

@@ -40,7 +40,8 @@ CREATE TYPE pgttl._picked AS (
     marks text [],
     locators text [],
     last_mark text,
-    oldest timestamptz
+    oldest timestamptz,
+    is_last boolean         -- there is no candidate behind them
 );
 
 -- What was done to one table. keys and data are JSON values joined by commas.

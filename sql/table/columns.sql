@@ -90,3 +90,22 @@ BEGIN
         WHERE a.attrelid = relation AND a.attname = key_column::name AND a.atttypid >= 16384 LIMIT 1), '=');
 END
 $$;
+
+-- SQL for a bound on the bytes of a row's values, that reads none of them; NULL if all are of fixed
+-- size. The "loaded" columns count as they are in memory. The "others" count as they are stored.
+CREATE OR REPLACE FUNCTION pgttl._weight_sql(relation regclass, loaded text[], others boolean)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT string_agg(format(CASE
+            WHEN a.attname <> ALL (loaded) THEN 'coalesce(pg_column_size(%1$I), 0)::bigint'
+            WHEN a.atttypid = ANY ('{text,varchar,bytea}'::regtype[]) THEN 'coalesce(octet_length(%1$I), 0)::bigint'
+            -- Only reading it would tell its size, so this takes the most that each method can save.
+            ELSE 'coalesce(pg_column_size(%1$I), 0)::bigint'
+                 ' * CASE pg_column_compression(%1$I) WHEN ''pglz'' THEN 90 WHEN ''lz4'' THEN 255 ELSE 1 END'
+        END, a.attname), ' + ' ORDER BY a.attnum)
+        FROM pg_attribute AS a
+        WHERE a.attrelid = relation AND a.attnum > 0 AND a.attlen = -1 AND NOT a.attisdropped
+          AND a.attgenerated <> 'v' AND (others OR a.attname = ANY (loaded)));
+END
+$$;

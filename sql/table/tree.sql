@@ -18,6 +18,15 @@ BEGIN
 END
 $$;
 
+-- Do these tables have values that are stored out of line, and so may be of any size?
+CREATE OR REPLACE FUNCTION pgttl._has_toasted_values(tables oid[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_class AS c
+                   WHERE c.oid = ANY (tables) AND pg_relation_size(nullif(c.reltoastrelid, 0)) > 0);
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._blocks(tables oid[])
 RETURNS bigint LANGUAGE sql AS $$
     SELECT pgttl._size(tables) / current_setting('block_size')::integer
