@@ -11,6 +11,7 @@ CREATE TYPE pgttl._target AS (
     has_triggers boolean,
     can_veto boolean,       -- a BEFORE trigger may skip a row in silence
     rewrites text,          -- pg_rewrite.ev_type of each of its rewrite rules
+    self_keys oid [],       -- its foreign keys to itself that block a delete; NULL if none
     key_columns text [],
     key_types text [],
     audited_key text [],    -- NULL where the audit holds counts

@@ -103,7 +103,10 @@ DECLARE
     part pgttl._attempt;
     in_leaf record;
 BEGIN
-    IF high < low OR range_limit IS NOT NULL OR NOT target.has_children THEN
+    IF target.self_keys IS NOT NULL AND high >= low THEN
+        attempt := pgttl._change_rows(context, target.relation, pgttl._with_referrers(context, picked.tids[low:high]),
+                                      picked.locators[low:high]);
+    ELSIF high < low OR range_limit IS NOT NULL OR NOT target.has_children THEN
         attempt := pgttl._change_rows(context, coalesce(picked.leaves[low], target.relation),
                                       picked.tids[low:high], picked.locators[low:high], range_limit);
     ELSE

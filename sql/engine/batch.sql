@@ -68,7 +68,7 @@ DECLARE
     outcome pgttl._outcome;
 BEGIN
     IF (end_block < cursor.sweep_ends[1]) IS NOT TRUE OR cursor.careful OR context.skipped <> '{}'
-            OR NOT (context.target).direct OR (context.target).can_veto
+            OR NOT (context.target).direct OR (context.target).can_veto OR (context.target).self_keys IS NOT NULL
             OR (context.action).reads_first OR (context.action).verifies OR context.weight_sql IS NOT NULL THEN
         RETURN NULL;
     END IF;

@@ -16,6 +16,9 @@ BEGIN
             context.target.direct := false;
         END IF;
     END IF;
+    IF (context.action).keeps_rows THEN
+        context.target.self_keys := NULL;
+    END IF;
     IF NOT (context.target).has_places THEN
         PERFORM pgttl._check_distributed(context);
     END IF;

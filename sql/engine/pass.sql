@@ -90,6 +90,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION pgttl._end_pass(context pgttl._context, pass pgttl._pass, progress pgttl._progress)
 RETURNS pgttl._progress LANGUAGE plpgsql AS $$
+DECLARE
+    soon CONSTANT timestamptz := clock_timestamp() + (context.settings).retry_after;
 BEGIN
     PERFORM pgttl._forget_failures(context);
     progress.last_pass_at := clock_timestamp();
@@ -102,6 +104,12 @@ BEGIN
     END IF;
     IF pass.settled > 0 THEN
         progress.last_work_at := pass.began;
+        -- What blocked a row may have gone in this pass, so that row's back-off does not grow.
+        UPDATE pgttl._own_failures AS f SET retry_at = soon
+        WHERE pass.failed > 0 AND f.policy_id = progress.policy_id AND f.sqlstate = '23503' AND f.retry_at > soon;
+        IF pass.failed > 0 AND progress.overflow_until > soon THEN
+            progress.overflow_until := soon;
+        END IF;
     END IF;
     RETURN progress;
 END

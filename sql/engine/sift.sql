@@ -47,6 +47,8 @@ BEGIN
             handled := handled + width;
             subtransactions := subtransactions + (attempt.settled > 0)::integer;
             width := width * 2;
+            -- Its referrers may have filled the batch.
+            EXIT WHEN attempt.settled > 0 AND (context.target).self_keys IS NOT NULL;
             CONTINUE;
         ELSIF attempt.error_code = '57014' THEN
             outcome.timed_out := true;

@@ -37,6 +37,7 @@ BEGIN
     target.has_children := false;
     target.direct := false;
     target.has_triggers := false;
+    target.self_keys := NULL;
     target.place_sql := 'NULL::oid, NULL::tid';
     target.locator_sql := format('(jsonb_build_array(%s)::text COLLATE "C")',
                                  pgttl._list(target.key_columns, '%I::text'));

@@ -120,6 +120,11 @@ BEGIN
         WHERE g.tgrelid = ANY (members) AND NOT g.tgisinternal AND g.tgfoid <> 'pgttl._notify'::regproc;
     END IF;
 
+    IF tree.triggers AND NOT target.has_children THEN
+        SELECT array_agg(k.oid) INTO target.self_keys FROM pg_constraint AS k
+        WHERE k.conrelid = relation AND k.confrelid = relation AND k.contype = 'f' AND k.confdeltype IN ('a', 'r');
+    END IF;
+
     target.key_columns := (SELECT k.names FROM pgttl._unique_keys(relation) AS k (names) LIMIT 1);
     target.key_types := pgttl._column_types(relation, target.key_columns);
     target.audited_key := CASE WHEN policy.audit = 'keys' THEN target.key_columns END;
