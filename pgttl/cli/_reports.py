@@ -69,9 +69,11 @@ def status(rows: Sequence[Row]) -> RenderableType:
         return Text("No policies. Declare one with pgttl.create_policy, or pgttl apply.")
     columns = "policy state next_deadline overdue_by due_estimate failing_rows settled_total"
     errors = [f"{r['policy']}: {r['last_error']}" for r in rows if r["last_error"]]
+    waits = [f"{r['policy']}: waiting for {r['waiting_for']}" for r in rows if r["waiting_for"]]
     return Group(
         table(rows, columns.split()),
         Text(f"\ndriver: {rows[0]['driver'] or 'none'}; times are UTC", "dim"),
+        *(Text(printable(wait), "yellow") for wait in waits),
         *(Text(printable(error), "red") for error in errors),
     )
 

@@ -51,7 +51,8 @@ SELECT
     coalesce(h.settled, 0) AS settled_total,
     h.last_pass_at,
     x.last_error,
-    d.driver
+    d.driver,
+    x.waiting_for
 FROM pgttl._seen_policies AS p
 INNER JOIN pgttl._health AS h ON p.id = h.policy_id
 CROSS JOIN pgttl._driver() AS d (driver)

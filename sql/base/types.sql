@@ -6,6 +6,7 @@ CREATE TYPE pgttl._target AS (
     relation regclass,
     name text,
     leaves oid [],          -- the tables of its tree that hold rows
+    busy oid [],            -- leaves that another transaction keeps from being written; NULL if none
     has_children boolean,
     direct boolean,         -- changing a leaf does just what changing it through the root does
     has_triggers boolean,

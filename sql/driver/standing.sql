@@ -7,7 +7,8 @@ CREATE TYPE pgttl._standing AS (
     due_estimate bigint,
     failing_rows bigint,
     last_error text,
-    locked boolean
+    locked boolean,
+    lockers xid []
 );
 
 -- Work that is due inside run_window keeps its own time, so that it shows as overdue.
@@ -73,6 +74,7 @@ BEGIN
     END IF;
     standing.work_at := sight.work_at;
     standing.due_estimate := sight.due_estimate;
+    standing.lockers := sight.lockers;
     standing.next_deadline := pgttl._next_pass_at(policy, sight.work_at);
 END
 $$;
@@ -92,45 +94,4 @@ RETURNS text LANGUAGE sql AS $$
         WHEN r.replay_lag > max_lag AND r.replay_lsn < pg_current_wal_flush_lsn()
             THEN 'waiting for a replica that is further behind than max_replica_lag' END)
     FROM pg_stat_replication AS r
-$$;
-
--- Has a row fallen due with no trigger firing, as in a rewrite of the table, while the leader sleeps
--- past it and will not poll?
-CREATE OR REPLACE FUNCTION pgttl._is_overslept(for_policy bigint, work_at timestamptz)
-RETURNS boolean LANGUAGE sql AS $$
-    SELECT CASE WHEN -pgttl._leader_lateness() > 2 + coalesce(date_part('epoch',
-                         pgttl._poll_every(ROW(p.*), (pgttl._settings_of(p.id)).poll_every, false)), 0)
-                THEN pg_sequence_last_value(pgttl._gate(ROW(p.*))) > pgttl._gate_value(ROW(p.*), work_at) END
-    FROM pgttl._seen_policies AS p WHERE p.id = for_policy AND p.wake = 'notify'
-$$;
-
-CREATE OR REPLACE FUNCTION pgttl._status(
-    for_policy bigint, driver text,
-    OUT state text, OUT next_deadline timestamptz, OUT overdue_by interval, OUT due_estimate bigint,
-    OUT failing_rows bigint, OUT last_error text
-)
-LANGUAGE plpgsql AS $$
-DECLARE
-    max_lag CONSTANT interval := (pgttl._settings_of(for_policy)).max_replica_lag;
-BEGIN
-    SELECT x.state, x.next_deadline, x.due_estimate, x.failing_rows, x.last_error
-    INTO state, next_deadline, due_estimate, failing_rows, last_error
-    FROM pgttl._inspect(for_policy, true) AS x;
-    IF next_deadline <= clock_timestamp() AND state <> 'paused' THEN
-        overdue_by := clock_timestamp() - greatest(next_deadline, '0001-01-01 00:00+00');
-        IF state = 'ok' AND driver IS NULL THEN
-            state := 'stalled';
-        ELSIF state = 'ok' AND driver = 'supervisor' AND pgttl._is_overslept(for_policy, next_deadline) THEN
-            PERFORM pg_sleep(0.2);  -- a notification may be on its way
-            IF pgttl._is_overslept(for_policy, next_deadline)
-                    AND (pgttl._inspect(for_policy, false)).next_deadline <= next_deadline THEN
-                state := 'stalled';
-                last_error := 'rows fell due with no write to announce them, and the supervisor is asleep.'
-                    ' Call pgttl.wake';
-            END IF;
-        ELSIF max_lag IS NOT NULL THEN
-            last_error := coalesce(last_error, pgttl._replica_delay(max_lag));
-        END IF;
-    END IF;
-END
 $$;

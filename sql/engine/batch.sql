@@ -142,7 +142,8 @@ BEGIN
         RETURN pgttl._partition_batch(context, cursor);
     END IF;
     -- The cursor comes from the driver, and a child may have left the tree since it was made.
-    WHILE cursor.sweep_leaves[1] IS NOT NULL AND cursor.sweep_leaves[1] <> ALL ((context.target).leaves) LOOP
+    WHILE cursor.sweep_leaves[1] IS NOT NULL AND (cursor.sweep_leaves[1] <> ALL ((context.target).leaves)
+                                                  OR cursor.sweep_leaves[1] = ANY ((context.target).busy)) LOOP
         cursor := pgttl._next_range(cursor);
     END LOOP;
     IF most <= 0 OR ((context.policy).index = 'none' AND cursor.sweep_leaves[1] IS NULL) THEN

@@ -31,13 +31,22 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._open(policy pgttl._policies, lock_mode text)
 RETURNS pgttl._context LANGUAGE plpgsql AS $$
 DECLARE
-    relation CONSTANT regclass := pgttl._lock_own_table(policy, lock_mode);
+    by_leaf CONSTANT boolean := lock_mode = 'ROW EXCLUSIVE' AND (
+        SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = pgttl._relation(policy.home, policy.id));
+    relation CONSTANT regclass := pgttl._lock_own_table(policy, CASE WHEN by_leaf THEN 'ACCESS SHARE' ELSE lock_mode END);
+    busy CONSTANT oid[] := CASE WHEN by_leaf THEN pgttl._lock_free_leaves(relation) END;
+    context pgttl._context;
 BEGIN
     IF policy.bindings <> '[]' THEN
         PERFORM pgttl._lock_bound_tables(policy);
         PERFORM pgttl._broken(policy, pgttl._binding_fault(policy));
     END IF;
-    RETURN pgttl._make_context(policy, relation);
+    context := pgttl._make_context(policy, relation);
+    IF busy IS NOT NULL AND NOT (context.target).direct THEN
+        RETURN pgttl._make_context(policy, pgttl._lock_own_table(policy, lock_mode));  -- the root needs them all
+    END IF;
+    context.target.busy := busy;
+    RETURN context;
 END
 $$;
 

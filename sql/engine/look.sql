@@ -3,7 +3,8 @@
 CREATE TYPE pgttl._sight AS (
     needs_index boolean,
     work_at timestamptz,    -- a deadline, or the end of a failing row's back-off
-    due_estimate bigint
+    due_estimate bigint,
+    lockers xid []          -- with the estimate: who last locked or changed the first due rows
 );
 
 -- The first eligible row's due time, with no lower bound: a bound kept between passes would hide
@@ -74,6 +75,21 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._lockers(context pgttl._context)
+RETURNS xid[] LANGUAGE plpgsql AS $$
+DECLARE
+    picked pgttl._picked;
+BEGIN
+    IF (context.action).takes_partitions OR NOT (context.target).has_places THEN
+        RETURN NULL;
+    END IF;
+    picked := pgttl._pick(context, NULL, 10);
+    RETURN (SELECT x.lockers FROM pgttl._query(pgttl._statement(context,
+        'SELECT array_agg(xmax) FROM {from} WHERE ctid = ANY ($3) AND CASE WHEN {lapsed} THEN true ELSE false END'
+    ), context.moment, tids => picked.tids) AS x (lockers xid[]));
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._look(policy pgttl._policies, estimate boolean, OUT sight pgttl._sight)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -83,6 +99,7 @@ BEGIN
     IF NOT sight.needs_index THEN
         sight.work_at := pgttl._next_work(context);
         sight.due_estimate := CASE WHEN estimate THEN pgttl._due_estimate(context) END;
+        sight.lockers := CASE WHEN sight.due_estimate > 0 THEN pgttl._lockers(context) END;
     END IF;
 END
 $$;

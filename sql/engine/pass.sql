@@ -88,6 +88,15 @@ BEGIN
 END
 $$;
 
+-- How many of the busy leaves have a row that has lapsed.
+CREATE OR REPLACE FUNCTION pgttl._count_busy(context pgttl._context)
+RETURNS bigint LANGUAGE sql AS $$
+    SELECT count(*) FROM unnest((context.target).busy) AS leaf, pgttl._query(
+        pgttl._statement(context, 'SELECT EXISTS (SELECT FROM {from} WHERE {lapsed})', '{}', leaf), context.moment
+    ) AS x (has_lapsed boolean)
+    WHERE x.has_lapsed
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._end_pass(context pgttl._context, pass pgttl._pass, progress pgttl._progress)
 RETURNS pgttl._progress LANGUAGE plpgsql AS $$
 DECLARE
@@ -143,6 +152,9 @@ BEGIN
     progress.retry_at := NULL;
     IF cursor.done OR pass.settled >= (context.settings).max_rows_per_pass THEN
         pass.cursor.done := true;
+        IF (context.target).busy IS NOT NULL THEN
+            pass.locked := pass.locked + pgttl._count_busy(context);
+        END IF;
         progress := pgttl._end_pass(context, pass, progress);
     ELSIF pass.batches = 1 AND pass.settled > 0 THEN
         progress.last_work_at := pass.began;

@@ -27,13 +27,15 @@ BEGIN
 END
 $$;
 
--- Neither backing off nor held. CASE keeps a guard from being evaluated on a row that it fails on.
+-- Not backing off, in no busy leaf, and not held. CASE keeps a guard from being evaluated on a row
+-- that it fails on.
 CREATE OR REPLACE FUNCTION pgttl._eligible_sql(context pgttl._context)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN context.skipped <> '{}'
-                THEN pgttl._statement(context, ' AND CASE WHEN {locator} = ANY ($4) THEN false ELSE {free} END')
-                ELSE coalesce(' AND ' || (context.due).guard, '') END;
+    RETURN concat(' AND tableoid <> ALL (' || quote_literal((context.target).busy) || '::oid[])', CASE
+        WHEN context.skipped <> '{}'
+            THEN pgttl._statement(context, ' AND CASE WHEN {locator} = ANY ($4) THEN false ELSE {free} END')
+        ELSE ' AND ' || (context.due).guard END);
 END
 $$;
 

@@ -64,6 +64,29 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._try_write_lock(table_sql text)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('LOCK TABLE %s IN ROW EXCLUSIVE MODE NOWAIT', table_sql);
+    RETURN true;
+EXCEPTION WHEN lock_not_available OR insufficient_privilege THEN
+    RETURN false;
+END
+$$;
+
+-- Locks a tree for writing, but for the leaves that something like CREATE INDEX holds. Returns those.
+CREATE OR REPLACE FUNCTION pgttl._lock_free_leaves(relation regclass)
+RETURNS oid[] LANGUAGE plpgsql AS $$
+BEGIN
+    IF pgttl._try_write_lock(relation::text) THEN
+        RETURN NULL;
+    END IF;
+    EXECUTE format('LOCK TABLE ONLY %s IN ROW EXCLUSIVE MODE', relation);
+    RETURN (SELECT array_agg(x.member) FROM pgttl._tree(relation) AS x
+            WHERE NOT pgttl._try_write_lock('ONLY ' || x.member::regclass::text));
+END
+$$;
+
 -- A ctid alone repeats across children, and is reused.
 CREATE OR REPLACE FUNCTION pgttl._address_by_place(target pgttl._target, path text)
 RETURNS pgttl._target LANGUAGE plpgsql IMMUTABLE AS $$

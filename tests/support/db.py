@@ -114,7 +114,7 @@ class Db:
 
     def status(self, policy="t"):
         query = """SELECT state, failing_rows, settled_total, last_error, driver, due_estimate,
-            overdue_by, last_pass_at FROM pgttl.status WHERE policy = %s"""
+            overdue_by, last_pass_at, waiting_for FROM pgttl.status WHERE policy = %s"""
         (row,) = self.records(query, policy)
         return row
 
