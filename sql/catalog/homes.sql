@@ -110,14 +110,14 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._drop_anchors(home text, policy_id bigint)
+CREATE OR REPLACE FUNCTION pgttl._drop_anchors(home text, policy_id bigint, kinds text DEFAULT 'table|columns|other')
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     anchor name;
 BEGIN
     FOR anchor IN
         SELECT s.stxname FROM pg_statistic_ext AS s
-        WHERE s.stxnamespace = to_regnamespace(home) AND s.stxname ~ format('^(table|columns|other)_%s(_|$)', policy_id)
+        WHERE s.stxnamespace = to_regnamespace(home) AND s.stxname ~ format('^(%s)_%s(_|$)', kinds, policy_id)
     LOOP
         EXECUTE format('DROP STATISTICS IF EXISTS %I.%I', home, anchor);  -- Citus's workers lack it
     END LOOP;

@@ -111,7 +111,8 @@ BEGIN
                                       picked.tids[low:high], picked.locators[low:high], range_limit);
     ELSE
         FOR in_leaf IN
-            SELECT r.leaf, array_agg(r.tid) AS tids, array_agg(r.locator) FILTER (WHERE r.locator IS NOT NULL) AS locators
+            SELECT r.leaf, array_agg(r.tid) AS tids,
+                array_agg(r.locator) FILTER (WHERE r.locator IS NOT NULL) AS locators
             FROM unnest(picked.leaves[low:high], picked.tids[low:high], picked.locators[low:high])
                 AS r (leaf, tid, locator)
             GROUP BY r.leaf

@@ -37,7 +37,8 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN (SELECT x.key FROM pgttl._query(
-        pgttl._statement(context, 'SELECT jsonb_build_object({pairs}) FROM {from} WHERE {picked} AND num_nulls({key}) = 0',
+        pgttl._statement(context,
+            'SELECT jsonb_build_object({pairs}) FROM {from} WHERE {picked} AND num_nulls({key}) = 0',
             jsonb_build_object('pairs', pgttl._list(key_columns, '%1$L, %1$I'), 'key', pgttl._list(key_columns, '%I')),
             leaf),
         NULL, leaf, picked.tids[place:place], picked.locators[place:place]) AS x (key jsonb));

@@ -117,7 +117,8 @@ BEGIN
     earlier := pgttl._comparable(pgttl._stored(policy.name));
     anchored := pgttl._is_anchored(earlier, relation);
     policy := pgttl._compile(policy, relation, CASE
-        WHEN anchored AND pgttl._same_names(earlier, policy) AND pgttl._binding_fault(earlier) IS NULL THEN earlier END);
+        WHEN anchored AND pgttl._same_names(earlier, policy) AND pgttl._binding_fault(earlier) IS NULL
+            THEN earlier END);
     declaration := ROW(pgttl._make_context(policy, relation), earlier, NULL, 'create');
     IF (declaration.context).action.takes_partitions THEN
         PERFORM pgttl._check_partitioning(policy, (declaration.context).target);

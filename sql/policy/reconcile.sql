@@ -74,7 +74,7 @@ BEGIN
     PERFORM pgttl._allow_ddl();
     IF policy.bindings IS NULL THEN
         policy := pgttl._bound(policy);
-        policy.bindings := pgttl._anchor(policy, relation);
+        policy.bindings := pgttl._tie_bindings(policy);
         policy.locale := pgttl._current_locale();
     END IF;
     PERFORM pgttl._generate(pgttl._open(policy, 'ACCESS SHARE'));
@@ -83,7 +83,7 @@ BEGIN
 END
 $$;
 
--- Makes the stored policy and its objects match p, and touches only what differs.
+-- Makes the stored policy and its objects match "policy", and touches only what differs.
 CREATE OR REPLACE FUNCTION pgttl._save(policy pgttl._policies, relation regclass)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -111,8 +111,11 @@ BEGIN
     DELETE FROM pgttl._own_progress AS g WHERE g.policy_id = policy.id;
     INSERT INTO pgttl._own_progress (policy_id) VALUES (policy.id);
 
-    policy.bindings := CASE WHEN anchored AND earlier.used_columns = policy.used_columns AND pgttl._same_bindings(earlier, policy)
-                       THEN earlier.bindings ELSE pgttl._anchor(policy, relation) END;
+    IF NOT anchored OR earlier.used_columns <> policy.used_columns THEN
+        PERFORM pgttl._anchor(policy, relation);
+    END IF;
+    policy.bindings := CASE WHEN anchored AND pgttl._same_bindings(earlier, policy)
+                            THEN earlier.bindings ELSE pgttl._tie_bindings(policy) END;
     context := pgttl._make_context(policy, relation);
     PERFORM pgttl._generate(context);
     IF policy.index = 'auto' AND pgttl._is_small(context.target, (context.target).leaves) THEN

@@ -17,7 +17,8 @@ BEGIN
         PERFORM pgttl._broken(policy, format('role %I does not have the level owner that declared it', declarer));
     ELSIF NOT pgttl._read_committed() THEN
         -- An old snapshot still shows the runner of a policy that has been dropped since.
-        PERFORM pgttl._refuse(to_regprocedure(format('%I.run_%s(text, jsonb)', policy.home, policy.id)) IS NULL, '40001',
+        PERFORM pgttl._refuse(to_regprocedure(format('%I.run_%s(text, jsonb)', policy.home, policy.id)) IS NULL,
+            '40001',
             format('policy %L was dropped after this transaction began', policy.name), 'Try again.');
     END IF;
     -- A session that may drive needs no request, and so reaches the runner with nothing written.

@@ -37,13 +37,26 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._make_anchor(policy pgttl._policies, anchor text, relation regclass, columns text[])
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    EXECUTE format('CREATE STATISTICS %I.%I ON (%s) FROM %s', policy.home, anchor, pgttl._anchor_sql(columns), relation);
+    EXECUTE format('CREATE STATISTICS %I.%I ON (%s) FROM %s', policy.home, anchor, pgttl._anchor_sql(columns),
+        relation);
     EXECUTE format('ALTER STATISTICS %I.%I SET STATISTICS 0', policy.home, anchor);
 END
 $$;
 
--- Makes all of the policy's anchors anew. Returns its bindings, each tied to its table.
 CREATE OR REPLACE FUNCTION pgttl._anchor(policy pgttl._policies, relation regclass)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    propagation CONSTANT text := pgttl._keep_ddl_local();
+BEGIN
+    PERFORM pgttl._drop_anchors(policy.home, policy.id, 'table|columns');
+    PERFORM pgttl._make_anchor(policy, 'table_' || policy.id, relation, NULL);
+    PERFORM pgttl._make_anchor(policy, 'columns_' || policy.id, relation, policy.used_columns);
+    PERFORM pgttl._restore_ddl(propagation);
+END
+$$;
+
+-- Makes the anchors on other tables anew. Returns the policy's bindings, each tied to its table.
+CREATE OR REPLACE FUNCTION pgttl._tie_bindings(policy pgttl._policies)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     propagation CONSTANT text := pgttl._keep_ddl_local();
@@ -51,9 +64,7 @@ DECLARE
     other regclass;
     tied jsonb := '[]'::jsonb;
 BEGIN
-    PERFORM pgttl._drop_anchors(policy.home, policy.id);
-    PERFORM pgttl._make_anchor(policy, 'table_' || policy.id, relation, NULL);
-    PERFORM pgttl._make_anchor(policy, 'columns_' || policy.id, relation, policy.used_columns);
+    PERFORM pgttl._drop_anchors(policy.home, policy.id, 'other');
     FOR binding IN SELECT * FROM pgttl._bindings(policy) LOOP
         other := (SELECT c.oid FROM pg_class AS c
                   WHERE binding.kind <> 'routine' AND c.oid = pgttl._table_named(binding.name)

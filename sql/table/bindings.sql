@@ -58,7 +58,8 @@ CREATE OR REPLACE FUNCTION pgttl._bound_table(policy pgttl._policies, binding pg
 RETURNS regclass LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE WHEN binding.anchor IS NOT NULL THEN (pgttl._anchor_named(policy, binding.anchor)).stxrelid
-                WHEN binding.witness = pgttl._witness(policy) THEN (SELECT c.oid FROM pg_class AS c WHERE c.oid = binding.id)
+                WHEN binding.witness = pgttl._witness(policy)
+                    THEN (SELECT c.oid FROM pg_class AS c WHERE c.oid = binding.id)
                 ELSE pgttl._table_named(binding.name)::oid END;
 END
 $$;
@@ -67,7 +68,8 @@ CREATE OR REPLACE FUNCTION pgttl._archive(policy pgttl._policies)
 RETURNS regclass LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE WHEN policy.bindings IS NULL THEN policy.archive_to
-                ELSE (SELECT pgttl._bound_table(policy, b) FROM pgttl._bindings(policy) AS b WHERE b.kind = 'archive') END;
+                ELSE (SELECT pgttl._bound_table(policy, b) FROM pgttl._bindings(policy) AS b
+                    WHERE b.kind = 'archive') END;
 END
 $$;
 
@@ -114,16 +116,19 @@ BEGIN
         SELECT c.oid FROM pgttl._bindings(policy) AS b JOIN pg_class AS c ON c.oid = pgttl._table_named(b.name)
         WHERE b.kind = 'table' AND c.relkind IN ('r', 'p')
     LOOP
-        PERFORM pgttl._query(format('SELECT 1 FROM ONLY %s, %s WHERE false', relation, pgttl._under_sql(policy.search_path)));
+        PERFORM pgttl._query(format('SELECT 1 FROM ONLY %s, %s WHERE false', relation,
+            pgttl._under_sql(policy.search_path)));
     END LOOP;
 END
 $$;
 
--- Do both name the same tables and routines, and does "old" still find them?
+-- Do both name the same tables and routines, and does "earlier" still find them?
 CREATE OR REPLACE FUNCTION pgttl._same_bindings(earlier pgttl._policies, policy pgttl._policies)
 RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT coalesce(earlier.bindings @> policy.bindings AND jsonb_array_length(earlier.bindings) = jsonb_array_length(policy.bindings)
-        AND pgttl._binding_fault(earlier) IS NULL AND pgttl._archive(earlier) IS NOT DISTINCT FROM pgttl._archive(policy)
+    SELECT coalesce(earlier.bindings @> policy.bindings
+        AND jsonb_array_length(earlier.bindings) = jsonb_array_length(policy.bindings)
+        AND pgttl._binding_fault(earlier) IS NULL AND pgttl._archive(earlier) IS NOT DISTINCT
+            FROM pgttl._archive(policy)
         -- After a restore, a table that is known by its OID must be tied again.
         AND NOT EXISTS (SELECT FROM pgttl._bindings(earlier) AS b WHERE b.witness <> pgttl._witness(earlier)), false)
 $$;

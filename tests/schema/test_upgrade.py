@@ -23,7 +23,9 @@ def old(bare, release):
 
 def test_in_place_it_keeps_all_that_was_stored_and_equals_a_fresh_install(old, new_db):
     before = old.stored(old.db)
+    anchors = old.db.column("SELECT oid FROM pg_statistic_ext")
     assert install(old.db.dsn).endswith(f"is updated to {Sources().release}")
+    assert set(anchors) < set(old.db.column("SELECT oid FROM pg_statistic_ext"))
     assert old.stored(old.db) == before
     assert set(old.db.findings()) == {"no_driver", "failing", "unindexed_foreign_key"}
     fresh = Scene(new_db(), like=old).db
