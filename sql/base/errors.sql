@@ -13,7 +13,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._check_choice(label text, given text, allowed text[])
 RETURNS void LANGUAGE sql AS $$
     SELECT pgttl._refuse((given = ANY (allowed)) IS NOT TRUE, '22023',
-        format('%s cannot be %L', label, left(given, 100)),
+                         format('%s cannot be %L', label, left(given, 100)),
                          format('Use one of: %s.', array_to_string(allowed, ', ')))
 $$;
 

@@ -52,8 +52,8 @@ BEGIN
         'dropped', step.dropped, 'delay', step.delay, 'settled', report.settled, 'lag', report.lag,
         'timed_out', report.timed_out, 'error', report.error,
         'finished', CASE WHEN (pass.cursor).done THEN jsonb_build_object(
-            'settled', coalesce(pass.settled, 0), 'failed', coalesce(pass.failed, 0), 'locked',
-                coalesce(pass.locked, 0),
+            'settled', coalesce(pass.settled, 0), 'failed', coalesce(pass.failed, 0),
+            'locked', coalesce(pass.locked, 0),
             'seconds', coalesce(date_part('epoch', clock_timestamp() - pass.began), 0)) END));
     IF standing.state IS NULL THEN
         RETURN result;

@@ -20,8 +20,8 @@ RETURNS text LANGUAGE sql AS $$
     WHERE l.granted AND l.pid IS DISTINCT FROM pg_backend_pid() AND l.pid IS DISTINCT FROM pgttl._leader() AND (
         (l.transactionid = ANY (lockers) AND l.mode = 'ExclusiveLock')
         OR (l.database = (SELECT d.oid FROM pg_database AS d WHERE d.datname = current_database()) AND CASE
-            WHEN l.relation = ANY (ARRAY(SELECT x.member
-                FROM pgttl._tree(pgttl._relation(policy.home, policy.id)) AS x))
+            WHEN l.relation = ANY (ARRAY(
+                    SELECT x.member FROM pgttl._tree(pgttl._relation(policy.home, policy.id)) AS x))
                 THEN l.mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
                     OR (SELECT (pgttl._action_named(policy.action)).takes_partitions)
             ELSE l.mode = 'AccessExclusiveLock' AND l.relation = ANY (ARRAY(

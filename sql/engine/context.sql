@@ -33,8 +33,8 @@ RETURNS pgttl._context LANGUAGE plpgsql AS $$
 DECLARE
     by_leaf CONSTANT boolean := lock_mode = 'ROW EXCLUSIVE' AND (
         SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = pgttl._relation(policy.home, policy.id));
-    relation CONSTANT regclass := pgttl._lock_own_table(policy, CASE WHEN by_leaf THEN 'ACCESS SHARE'
-        ELSE lock_mode END);
+    relation CONSTANT regclass := pgttl._lock_own_table(
+        policy, CASE WHEN by_leaf THEN 'ACCESS SHARE' ELSE lock_mode END);
     busy CONSTANT oid[] := CASE WHEN by_leaf THEN pgttl._lock_free_leaves(relation) END;
     context pgttl._context;
 BEGIN

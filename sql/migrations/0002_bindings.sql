@@ -14,7 +14,7 @@ ADD trigger_hash text,
 -- When a wait was set tells whether the clock has been put back since.
 ADD paused_at timestamptz;
 
--- When the leader will act next. The promises are those of the manual.
+-- When the leader will act next.
 ALTER SEQUENCE pgttl._promise RENAME TO _alarm;
 
 ALTER TABLE pgttl._events ADD delayed_at timestamptz;

@@ -5,11 +5,12 @@ RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, 
 DECLARE
     led boolean := true;
 BEGIN
-    -- Once per bulk write. The mark is rolled back with a savepoint, as the notification is.
-    IF current_setting('pgttl.notified', true) = TG_ARGV[0] THEN
+    -- Once for each policy in a transaction. The mark is rolled back with a savepoint, as the
+    -- notification is.
+    IF TG_ARGV[0] = ANY (string_to_array(current_setting('pgttl.notified', true), ' ')) THEN
         RETURN NULL;
     END IF;
-    PERFORM set_config('pgttl.notified', TG_ARGV[0], true);
+    PERFORM set_config('pgttl.notified', concat(current_setting('pgttl.notified', true), ' ', TG_ARGV[0]), true);
     -- If the leader's lock is free, nobody is listening: disarm, so that later writes stay silent.
     -- A new leader cannot start while this holds the lock, and the rollback lets go of it. The
     -- leader's own session would always get it, when one policy's action feeds another's table.

@@ -127,8 +127,8 @@ CREATE OR REPLACE FUNCTION pgttl._same_bindings(earlier pgttl._policies, policy 
 RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT coalesce(earlier.bindings @> policy.bindings
         AND jsonb_array_length(earlier.bindings) = jsonb_array_length(policy.bindings)
-        AND pgttl._binding_fault(earlier) IS NULL AND pgttl._archive(earlier) IS NOT DISTINCT
-            FROM pgttl._archive(policy)
+        AND pgttl._binding_fault(earlier) IS NULL
+        AND pgttl._archive(earlier) IS NOT DISTINCT FROM pgttl._archive(policy)
         -- After a restore, a table that is known by its OID must be tied again.
         AND NOT EXISTS (SELECT FROM pgttl._bindings(earlier) AS b WHERE b.witness <> pgttl._witness(earlier)), false)
 $$;

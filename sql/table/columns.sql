@@ -52,8 +52,8 @@ $$;
 -- A virtual column can be in no index, trigger condition or statistics object.
 CREATE OR REPLACE FUNCTION pgttl._check_not_virtual(relation regclass, names text[])
 RETURNS void LANGUAGE sql AS $$
-    SELECT pgttl._refuse(true, '0A000', format('%I is a virtual generated column, which a policy cannot use',
-        a.attname),
+    SELECT pgttl._refuse(true, '0A000',
+        format('%I is a virtual generated column, which a policy cannot use', a.attname),
         format('Use its expression, %s, or make the column STORED.', pg_get_expr(d.adbin, d.adrelid)))
     FROM pg_attribute AS a JOIN pg_attrdef AS d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
     WHERE a.attrelid = relation AND a.attname = ANY (names) AND a.attgenerated = 'v'

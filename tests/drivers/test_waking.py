@@ -196,6 +196,16 @@ def test_polling_finds_rows_that_no_trigger_announces(db):
     assert wait_for(db.audited) == [1]
 
 
+def test_a_load_announces_each_of_two_policies_once(db):
+    db.table()
+    db.declare()
+    db.declare(name="second", after="1 day")
+    db.supervise().asleep()
+    with db.conn.transaction():
+        db(f"INSERT INTO t SELECT generate_series(1, 100), {FUTURE}")
+        assert db.one("SHOW pgttl.notified").split() == ["1", "2"]
+
+
 def test_a_stray_notification_does_no_harm(db):
     db.table(later=1)
     db.declare()
