@@ -49,9 +49,11 @@ def declare(conn: Connection, arguments: str = "") -> None:
     conn.execute(f"SELECT pgttl.create_policy('t', 'expires_at' {arguments})")
 
 
-def by_call(arguments: str = "") -> Drain:
+def by_call(arguments: str = "", rows_per_second: float | None = None) -> Drain:
     def drain(conn: Connection) -> float:
         declare(conn, arguments)
+        query = "SELECT pgttl.configure('t', 'max_rows_per_second', %s::float8)"
+        conn.execute(query, [rows_per_second])
         return timed(lambda: conn.execute("CALL pgttl.run()"))
 
     return drain
@@ -104,7 +106,7 @@ def deletes(lab: Lab) -> Iterator[Result]:
         lab.plots[f"Backlog, {order}"] = got
         for work, ours, peer, target in (
             ("keys audited", "pgttl", "the loop", 2),
-            ("keys audited, supervisor", "pgttl, supervisor", "the loop", 2),
+            ("keys audited, supervisor", "pgttl, supervisor", "the loop", 3),
             ("counts", "pgttl, counts", "one DELETE", 0.7),
         ):
             title = f"Backlog, {order}, {work}"

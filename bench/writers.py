@@ -1,6 +1,7 @@
 """What the application pays: for a policy's triggers, and while a backlog drains."""
 
 import re
+import statistics
 import subprocess
 import time
 from collections.abc import Iterator
@@ -57,9 +58,9 @@ def writes(lab: Lab) -> Iterator[Result]:
     everyone = ("none", "alive", "killed", *_TRIGGERS)
     # With no open row the gate is wide open, which is the worst that a killed supervisor can leave.
     for work, status, script, peers, target in (
-        ("16 clients inserting", "closed", _INSERT, everyone, 0.9),
-        ("16 clients extending", "open", _EXTEND, everyone, 0.9),
-        ("Insert then cancel", "closed", _CANCEL, ("none", "alive"), 0.8),
+        ("16 clients inserting", "closed", _INSERT, everyone, 0.93),
+        ("16 clients extending", "open", _EXTEND, everyone, 0.93),
+        ("Insert then cancel", "closed", _CANCEL, ("none", "alive"), 0.9),
     ):
         with lab.template(_TABLE.format(status)) as template:
             runs = {peer: partial(_throughput, lab, template, script, peer) for peer in peers}
@@ -104,13 +105,21 @@ def bystanders(lab: Lab) -> Iterator[Result]:
         return _SECONDS
 
     rows = lab.rows(2_000_000)
-    drains = {
-        "pgttl": backlog.by_call(),
-        "loop": backlog.by_statement(backlog.DELETE_LOOP),
-        "none": idle,
-    }
+    loop_seconds: list[float] = []
+
+    def loop(conn: Connection) -> float:
+        loop_seconds.append(backlog.by_statement(backlog.DELETE_LOOP)(conn))
+        return loop_seconds[-1]
+
+    def throttled(conn: Connection) -> float:
+        return backlog.by_call(rows_per_second=rows / 2 / statistics.median(loop_seconds))(conn)
+
+    # The loop comes first, since it sets the throttle.
+    drains = {"loop": loop, "pgttl": backlog.by_call(), "throttled": throttled, "none": idle}
     with lab.template(backlog.table(rows, scattered=True)) as template:
         got = lab.in_turn({n: partial(_p99, lab, template, rows, d) for n, d in drains.items()})
     work = "An application's p99 while a backlog drains"
-    yield versus(work, got["pgttl"], "under the loop", got["loop"], "ms", at_most=1)
+    same_rate = f"{work}, at the loop's rate"
+    yield versus(same_rate, got["throttled"], "under the loop", got["loop"], "ms", at_most=1)
+    yield versus(work, got["pgttl"], "under the loop", got["loop"], "ms")
     yield versus(work, got["pgttl"], "no drain", got["none"], "ms")

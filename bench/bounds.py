@@ -1,0 +1,144 @@
+"""Tables that are not clean: held rows, dead rows, threads, many partitions, a first load."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+
+from bench import backlog
+from bench.lab import Lab, Result, Supervisor, expect, timed, versus, wait_until
+from pgttl._connection import Connection, connect, value
+
+_TABLE = "CREATE TABLE t (id bigint PRIMARY KEY, expires_at timestamptz)"
+_OLD_ROWS = """INSERT INTO t SELECT -n, now() - interval '1 day' + n * interval '1 ms'
+    FROM generate_series(1, {}) AS n"""
+_LAG = """SELECT date_part('epoch', pg_xact_commit_timestamp(xmin) - %s) * 1000
+    FROM pgttl._batches ORDER BY batch DESC LIMIT 1"""
+_SUPERVISOR_RESTS = """NOT EXISTS (SELECT FROM pg_stat_activity
+    WHERE datname = current_database() AND pid <> pg_backend_pid() AND application_name = 'pgttl'
+      AND (state = 'active' OR state_change > clock_timestamp() - interval '0.3 s'))"""
+
+
+def _lone_lags(lab: Lab, conn: Connection) -> list[float]:
+    """One deadline at a time, each written while the supervisor rests."""
+    lags = []
+    for key in range(1, lab.rounds + 1):
+        wait_until(conn, _SUPERVISOR_RESTS)
+        query = "INSERT INTO t VALUES (%s, now() + interval '0.3 s') RETURNING expires_at"
+        deadline = value(conn, query, key)
+        wait_until(conn, f"NOT EXISTS (SELECT FROM t WHERE id = {key})")
+        lags.append(value(conn, _LAG, deadline))
+    return lags
+
+
+def _lag_behind(lab: Lab, script: str, arguments: str = "", snapshot: bool = False) -> list[float]:
+    with lab.database(script) as conn, ExitStack() as stack:
+        if snapshot:
+            reader = stack.enter_context(connect(conn.info.dsn))
+            reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        backlog.declare(conn, f", after => '0' {arguments}")
+        conn.execute("CALL pgttl.run()")
+        stack.enter_context(Supervisor(conn))
+        return _lone_lags(lab, conn)
+
+
+def _lag(lab: Lab) -> Iterator[Result]:
+    rows = lab.rows(300_000)
+    clean = f"{_TABLE}; CREATE INDEX ON t (expires_at)"
+    old = f"{clean}; {_OLD_ROWS.format(rows)}"
+    holds = "; CREATE TABLE holds (id bigint PRIMARY KEY); INSERT INTO holds SELECT id FROM t"
+    guard = ", unless => 'EXISTS (SELECT FROM holds WHERE holds.id = t.id)'"
+    held, none = (_lag_behind(lab, table + holds, guard) for table in (old, clean))
+    yield versus(f"Lag behind {rows:,} held rows", held, "none", none, "ms", at_most=3)
+    dead, none = (_lag_behind(lab, table, snapshot=True) for table in (old, clean))
+    work = f"Lag after {rows:,} rows expired under an old snapshot"
+    yield versus(work, dead, "none", none, "ms", at_most=3)
+
+
+def _threads(lab: Lab) -> Result:
+    count = lab.rows(2000)
+    script = f"""{_TABLE}; ALTER TABLE t ADD parent bigint REFERENCES t;
+        CREATE INDEX ON t (parent); CREATE INDEX ON t (expires_at);
+        INSERT INTO t SELECT n, now() - interval '1 day' + n * interval '1 ms',
+            CASE WHEN n > {count} THEN n - {count} END FROM generate_series(1, {10 * count}) AS n"""
+
+    def milliseconds(template: str, drain: backlog.Drain) -> float:
+        with lab.database(template=template) as conn:
+            seconds = drain(conn)
+            expect(conn, "SELECT count(*) FROM t", 0)
+        return seconds * 1000
+
+    drains = {
+        "pgttl": backlog.by_call(", after => '0'"),
+        "one": backlog.by_statement("DELETE FROM t WHERE expires_at <= now()"),
+    }
+    with lab.template(script) as template:
+        got = lab.in_turn({name: partial(milliseconds, template, d) for name, d in drains.items()})
+    work = f"{count:,} threads of 10 rows that refer to each other"
+    return versus(work, got["pgttl"], "one DELETE", got["one"], "ms", at_most=10)
+
+
+def _each(conn: Connection, statement: str, times: int) -> float:
+    """Milliseconds for one, once the session is warm."""
+    seconds = [timed(lambda: conn.execute(statement)) for _ in range(times + 1)]
+    return statistics.median(seconds[1:]) * 1000
+
+
+def _partitions(lab: Lab) -> Result:
+    looks = {}
+    for count in (lab.rows(1500), 10):
+        script = f"""CREATE TABLE t (id bigint, expires_at timestamptz) PARTITION BY RANGE
+            (expires_at);
+            CREATE INDEX ON t (expires_at);
+            DO $$ BEGIN FOR n IN 1..{count} LOOP
+                EXECUTE format('CREATE TABLE t%s PARTITION OF t FOR VALUES FROM (%L) TO (%L)',
+                               n, current_date + n, current_date + n + 1);
+            END LOOP; END $$;
+            INSERT INTO t VALUES (1, current_date + 2)"""
+        with lab.database(script) as conn:
+            backlog.declare(conn)
+            looks[count] = [
+                _each(conn, "SELECT pgttl.next_deadline()", 1) for _ in range(lab.rounds)
+            ]
+    many, few = looks.items()
+    return versus(f"A look at {many[0]:,} partitions", many[1], "10", few[1], "ms", at_most=5)
+
+
+def _first_load(lab: Lab) -> Iterator[Result]:
+    rows = lab.rows(1_000_000)
+
+    def seconds(template: str, policies: int) -> float:
+        with lab.database(template=template) as conn, Supervisor(conn):
+            for number in range(policies):
+                backlog.declare(conn, f", name => 'p{number}', after => '{number} days'")
+            time.sleep(0.3)
+            load = f"INSERT INTO t SELECT generate_series(1, {rows}), now() + interval '1 day'"
+            return timed(lambda: conn.execute(load))
+
+    with lab.template(f"{_TABLE}; CREATE INDEX ON t (expires_at)") as template:
+        got = lab.in_turn({str(count): partial(seconds, template, count) for count in range(3)})
+    for count, words in (("1", "one policy"), ("2", "two policies")):
+        work = f"A first load of {rows:,} rows, {words}"
+        yield versus(work, got[count], "no policy", got["0"], "s", at_most=1.5)
+
+
+def _expiry_on_use(lab: Lab) -> Result:
+    with lab.database(f"{_TABLE}; INSERT INTO t VALUES (1, 'infinity')") as conn:
+        backlog.declare(conn)
+        statements = {
+            "pgttl": """SELECT pgttl.expire_if_due('t', '{"id": 1}')""",
+            "by hand": "DELETE FROM t WHERE id = 1 AND expires_at <= now()",
+        }
+        conn.execute("SET synchronous_commit = off")
+        got = lab.in_turn({name: partial(_each, conn, s, 200) for name, s in statements.items()})
+    work = "expire_if_due on a row that is not due"
+    return versus(work, got["pgttl"], "a DELETE by hand", got["by hand"], "ms", at_most=5)
+
+
+def bounds(lab: Lab) -> Iterator[Result]:
+    yield from _lag(lab)
+    yield _threads(lab)
+    yield _partitions(lab)
+    yield from _first_load(lab)
+    yield _expiry_on_use(lab)
