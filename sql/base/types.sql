@@ -81,6 +81,8 @@ CREATE TYPE pgttl._context AS (
     progress pgttl._progress,
     skipped text [],        -- locators of the failing rows that are backing off
     weight_sql text,        -- roughly how many bytes a row is; NULL where all are narrow
+    lock_sql text,          -- these two are built once, where many attempts will run them
+    change_sql text,
     settled_before bigint   -- by earlier batches of its pass
 );
 

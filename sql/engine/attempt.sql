@@ -16,10 +16,11 @@ DECLARE
     before pgttl._change;
     missed bigint := 0;
     unfinished bigint := 0;
+    statement text;
 BEGIN
     IF has_places AND (locators IS NOT NULL OR action.reads_first) THEN
-        SELECT x.locked INTO tids
-        FROM pgttl._query(pgttl._lock_sql(context, leaf), context.moment, leaf, tids) AS x (locked tid[]);
+        statement := coalesce(context.lock_sql, pgttl._lock_sql(context, leaf));
+        SELECT x.locked INTO tids FROM pgttl._query(statement, context.moment, leaf, tids) AS x (locked tid[]);
         missed := offered - cardinality(tids);
     END IF;
     IF action.reads_first THEN
@@ -31,12 +32,13 @@ BEGIN
         RETURN ROW(NULL, 0, missed, NULL, NULL, NULL)::pgttl._attempt;
     END IF;
 
+    statement := coalesce(context.change_sql, pgttl._change_sql(context, leaf));
     PERFORM set_config('pgttl.origin', 'ttl_expire', true);
     IF action.only_counts THEN
-        change.settled := pgttl._row_count(pgttl._change_sql(context, leaf), context.moment, leaf, tids, locators);
+        change.settled := pgttl._row_count(statement, context.moment, leaf, tids, locators);
     ELSE
         SELECT x.* INTO change.settled, change.keys, change.data, unfinished
-        FROM pgttl._query(pgttl._change_sql(context, leaf), context.moment, leaf, tids, locators)
+        FROM pgttl._query(statement, context.moment, leaf, tids, locators)
             AS x (settled bigint, keys text, data text, undone bigint);
     END IF;
     PERFORM set_config('pgttl.origin', origin, true);

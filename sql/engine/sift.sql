@@ -35,6 +35,10 @@ DECLARE
     attempt pgttl._attempt;
 BEGIN
     cursor.careful := NOT (context.target).has_places;
+    IF picked.row_count > 1 AND NOT (context.target).has_children THEN
+        context.lock_sql := pgttl._lock_sql(context, NULL);
+        context.change_sql := pgttl._change_sql(context, NULL);
+    END IF;
     -- More than 64 subtransactions that wrote would slow every other session's snapshots.
     WHILE handled < picked.row_count AND subtransactions < 20 AND (handled = 0 OR clock_timestamp() < stop_at) LOOP
         width := least(width, picked.row_count - handled);
