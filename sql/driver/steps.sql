@@ -194,7 +194,11 @@ CREATE OR REPLACE FUNCTION pgttl._step_overrun(
 )
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pgttl._call(policy, 'overrun', '{}', 'drive') WHERE NOT again;
+    BEGIN
+        PERFORM pgttl._call(policy, 'overrun', '{}', 'drive') WHERE NOT again;
+    EXCEPTION WHEN OTHERS THEN
+        NULL;  -- it has broken since, which the next look will say
+    END;
     step.report := pgttl._give_up(memo.pass, (SELECT x.error FROM pgttl._health AS x WHERE x.policy_id = policy.id));
     step.wait := 0;
 END

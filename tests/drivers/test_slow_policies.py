@@ -99,3 +99,10 @@ def test_a_cancel_request_blames_no_policy(slow):
         running.result()
     assert running.exception()
     assert slow.one("SELECT max(error_count) FROM pgttl._progress") == 0
+
+
+def test_blaming_a_policy_that_has_broken_since_does_not_raise(slow):
+    slow("DROP FUNCTION pgttl_owner_1.run_1")
+    step = slow.one("SELECT pgttl._v1_step(1, '{}', 'overrun', false, false)")
+    assert step["finished"]["settled"] == 0
+    assert slow.status().state == "broken"
