@@ -1,4 +1,7 @@
 -- Events: enqueued with the audit, delivered at least once. pgttl._on_batch writes them.
+--
+-- A queue is usually empty when it is analyzed and when a consumer's plans are cached, and full when
+-- they matter. So the routines that a consumer calls leave the planner no way but the index.
 
 CREATE OR REPLACE FUNCTION pgttl.subscribe(
     name text, policy text DEFAULT NULL, emit_deletes boolean DEFAULT FALSE
@@ -62,7 +65,8 @@ COMMENT ON FUNCTION pgttl.unsubscribe IS 'Drops a subscription with its unacknow
 CREATE OR REPLACE FUNCTION pgttl._lock_events(
     slot tid, for_subscription bigint, moment timestamptz, most integer
 )
-RETURNS bigint[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+RETURNS bigint[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
 DECLARE
     ids bigint[];
 BEGIN
@@ -90,18 +94,20 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._first_available(for_subscription bigint)
-RETURNS timestamptz LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT CASE WHEN min(e.available_at) <= clock_timestamp() THEN min(e.available_at) ELSE (
+RETURNS timestamptz LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
+    SELECT CASE WHEN e.available_at <= clock_timestamp() THEN e.available_at ELSE (
         SELECT min(pgttl._wait_ends(coalesce(x.delayed_at, x.settled_at), x.available_at))
         FROM pgttl._events AS x WHERE x.subscription_id = for_subscription) END
     FROM pgttl._events AS e WHERE e.subscription_id = for_subscription
+    ORDER BY e.available_at LIMIT 1
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl.claim(
     subscription text, max_rows integer DEFAULT 100, lease interval DEFAULT '30 s'
 )
 RETURNS TABLE (receipt uuid, policy text, key jsonb, data jsonb, action text, reason text)
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
     found_id CONSTANT bigint := pgttl._subscription_id(subscription);
     moment CONSTANT timestamptz := clock_timestamp();
@@ -125,7 +131,7 @@ $$;
 COMMENT ON FUNCTION pgttl.claim IS 'Leases events. One that is not acknowledged in time is offered again.';
 
 CREATE OR REPLACE FUNCTION pgttl.ack(receipt uuid)
-RETURNS boolean LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
     DELETE FROM pgttl._claimable_events AS e WHERE e.receipt = ack.receipt;
     RETURN FOUND;
@@ -137,7 +143,7 @@ COMMENT ON FUNCTION pgttl.ack IS 'Deletes a claimed event. False if it has been 
 CREATE OR REPLACE FUNCTION pgttl.nack(
     receipt uuid, retry_after interval DEFAULT NULL, error text DEFAULT NULL
 )
-RETURNS boolean LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
     found_id bigint;
 BEGIN

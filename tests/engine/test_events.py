@@ -161,6 +161,35 @@ def test_a_subscriber_that_never_acknowledges_loses_nothing_and_stops_nothing(db
     assert db.count("pgttl.claim('s', 20000)") == 10_000
 
 
+def consumer_calls(db):
+    """The buffers of the queue that each of a consumer's calls reads."""
+    receipts = []
+
+    def claim():
+        receipts.extend([*db.column("SELECT receipt FROM pgttl.claim('s', 2)"), None, None])
+
+    calls = {
+        "claim": claim,
+        "ack": lambda: db("SELECT pgttl.ack(coalesce(%s, gen_random_uuid()))", receipts[0]),
+        "nack": lambda: db("SELECT pgttl.nack(coalesce(%s, gen_random_uuid()))", receipts[1]),
+        "next_event": lambda: db("SELECT pgttl.next_event('s')"),
+    }
+    return {name: db.blocks(call, "pgttl._events") for name, call in calls.items()}
+
+
+@pytest.mark.parametrize("upkeep", ["SELECT", "VACUUM ANALYZE", "VACUUM (ANALYZE, TRUNCATE false)"])
+def test_a_consumer_that_began_on_an_empty_queue_reads_little_of_a_burst(db, upkeep):
+    fire(db, -1)
+    db("SELECT pgttl.ack(receipt) FROM pgttl.claim('s')")
+    db(upkeep if upkeep == "SELECT" else f"{upkeep} pgttl._events")
+    consumer = db.session()
+    for _ in range(8):  # a plan is kept from the sixth call on
+        consumer_calls(consumer)
+    fire(db, *range(10_000))
+    assert {call: read for call, read in consumer_calls(consumer).items() if read > 50} == {}
+    assert db.count("pgttl.events") == 9_999
+
+
 def test_prepare_transaction_is_refused_only_after_an_event_was_queued(own_server):
     db = own_server({"max_prepared_transactions": 2})
     db.table(due=2)
