@@ -1,15 +1,16 @@
 -- Recording a batch, and all that follows from the record: totals, events, and trimming.
 
+-- Each element is cast by itself, since a jsonb holds only 256 MB and a stored array may hold more.
 CREATE OR REPLACE FUNCTION pgttl._batch_rows(
     row_count integer, key_columns text[], keys json, data json
 )
 RETURNS TABLE (key jsonb, data jsonb) LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN cardinality(key_columns) = 1 THEN jsonb_build_object(key_columns[1], r.key)
-                ELSE (SELECT jsonb_object_agg(c.name, r.key -> (c.place::integer - 1))
+    SELECT CASE WHEN cardinality(key_columns) = 1 THEN jsonb_build_object(key_columns[1], r.key::jsonb)
+                ELSE (SELECT jsonb_object_agg(c.name, r.key::jsonb -> (c.place::integer - 1))
                       FROM unnest(key_columns) WITH ORDINALITY AS c (name, place)) END,
-           r.data
-    FROM ROWS FROM (generate_series(1, row_count), jsonb_array_elements(keys::jsonb),
-                    jsonb_array_elements(data::jsonb)) AS r (place, key, data)
+           r.data::jsonb
+    FROM ROWS FROM (generate_series(1, row_count), json_array_elements(keys),
+                    json_array_elements(data)) AS r (place, key, data)
 $$;
 
 -- A batch has its number before it changes anything. One that settles nothing leaves a gap.
