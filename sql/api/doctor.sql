@@ -4,6 +4,7 @@ CREATE OR REPLACE FUNCTION pgttl._examine_policy(policy pgttl._policies, s pgttl
 RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
     pace CONSTANT pgttl._settings := pgttl._settings_of(policy.id);
+    findings jsonb;
 BEGIN
     IF pgttl._is_stale(policy) THEN
         RETURN NEXT pgttl._finding('warning', 'stale',
@@ -33,10 +34,13 @@ BEGIN
     END IF;
     BEGIN
         -- Only the policy's owner is told its rows' values, and that takes a transaction that can write.
-        RETURN QUERY SELECT jsonb_array_elements(CASE
+        findings := CASE
             WHEN pgttl._owns(policy.home) AND current_setting('transaction_read_only') = 'off'
-            THEN pgttl._call(policy, 'advise', '{}', 'own') ELSE pgttl._call(policy, 'examine') END);
-    EXCEPTION WHEN OTHERS THEN
+            THEN pgttl._call(policy, 'advise', '{}', 'own') ELSE pgttl._call(policy, 'examine') END;
+        RAISE SQLSTATE 'TT000';  -- lets go of the table's locks, which would add up over the policies
+    EXCEPTION WHEN SQLSTATE 'TT000' THEN
+        RETURN QUERY SELECT jsonb_array_elements(findings);
+    WHEN OTHERS THEN
         RETURN NEXT pgttl._finding(CASE WHEN pgttl._is_conflict(SQLSTATE) THEN 'warning' ELSE 'error' END,
             'not_examined', pgttl._shown_error(policy.home, SQLSTATE, pgttl._storable_error(policy, SQLSTATE, SQLERRM, '')),
             'Remove that cause, and ask again.');

@@ -110,14 +110,27 @@ BEGIN
 END
 $$;
 
+-- The ids in the names of a table's anchors, so that finding its policies reads no others. Anyone
+-- can make such a name: check each with pgttl._relation.
+CREATE OR REPLACE FUNCTION pgttl._anchored_ids(relation regclass)
+RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT substr(s.stxname, 7)::bigint FROM pg_statistic_ext AS s
+                 WHERE s.stxrelid = relation AND s.stxname ~ '^table_[0-9]{1,18}$');
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._drop_anchors(home text, policy_id bigint)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     anchor name;
 BEGIN
     FOR anchor IN
+        -- Unlike a pattern, a range is read from the index in every plan. "`" is the character after "_".
         SELECT s.stxname FROM pg_statistic_ext AS s
-        WHERE s.stxnamespace = to_regnamespace(home) AND s.stxname ~ format('^(table|columns|other)_%s(_|$)', policy_id)
+        WHERE s.stxnamespace = to_regnamespace(home)
+          AND (s.stxname IN (('table_' || policy_id)::name, ('columns_' || policy_id)::name)
+               OR s.stxname BETWEEN format('other_%s_', policy_id)::name AND format('other_%s`', policy_id)::name)
     LOOP
         EXECUTE format('DROP STATISTICS IF EXISTS %I.%I', home, anchor);  -- Citus's workers lack it
     END LOOP;

@@ -17,13 +17,15 @@ CREATE OR REPLACE FUNCTION pgttl._release_indexes(policy pgttl._policies, tags t
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     relation CONSTANT regclass := pgttl._relation(policy.home, policy.id);
+    peers CONSTANT bigint[] := pgttl._anchored_ids(relation);
     tag text;
     heir bigint;
     index_name text;
 BEGIN
     FOREACH tag IN ARRAY tags LOOP
         SELECT o.id INTO heir FROM pgttl._own_policies AS o
-        WHERE CASE WHEN o.home = policy.home AND o.dropped_at IS NULL
+        WHERE o.id = ANY (peers)
+          AND CASE WHEN o.home = policy.home AND o.dropped_at IS NULL
                         AND pgttl._relation(o.home, o.id) = relation
                         AND pgttl._declarer(o.home, o.id) = current_user
                    THEN pgttl._walks_tag(ROW(o.*), tag) END
@@ -35,6 +37,8 @@ BEGIN
         FOR index_name IN
             SELECT pgttl._name(c.oid) FROM pg_class AS c
             WHERE c.relname LIKE 'pgttl\_' || tag || '\_%' AND c.relkind IN ('i', 'I')
+              -- The same as a range, which a cached plan can read from the index.
+              AND c.relname BETWEEN format('pgttl_%s_', tag)::name AND format('pgttl_%s`', tag)::name
               AND NOT c.relispartition AND pg_has_role(c.relowner, 'USAGE')
         LOOP
             EXECUTE format('DROP INDEX %s', index_name);

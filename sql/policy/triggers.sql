@@ -3,7 +3,7 @@
 CREATE OR REPLACE FUNCTION pgttl._triggers(policy pgttl._policies)
 RETURNS SETOF pg_trigger LANGUAGE sql STABLE AS $$
     SELECT g.* FROM pg_trigger AS g
-    WHERE g.tgrelid IN (SELECT x.member FROM pgttl._tree(pgttl._relation(policy.home, policy.id)) AS x)
+    WHERE g.tgrelid = ANY (ARRAY(SELECT x.member FROM pgttl._tree(pgttl._relation(policy.home, policy.id)) AS x))
       AND g.tgfoid = 'pgttl._notify'::regproc
       AND g.tgargs = convert_to(policy.id::text, 'UTF8') || '\x00'::bytea
 $$;

@@ -101,17 +101,19 @@ RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
     policy CONSTANT pgttl._policies := context.policy;
     target CONSTANT pgttl._target := context.target;
+    peer_ids bigint[];
     peers record;
     column_name text;
 BEGIN
     IF policy.scope_sql IS NULL OR NOT target.has_places THEN
         RETURN;
     END IF;
+    peer_ids := pgttl._anchored_ids(target.relation);
     SELECT min(o.id) FILTER (WHERE a.removes_rows) AS first,
            string_agg(coalesce(o.scope_sql, 'true'), ' OR ') AS covered INTO peers
     FROM pgttl._own_policies AS o, pgttl._action_named(o.action) AS a
-    WHERE o.dropped_at IS NULL AND o.home = policy.home AND pgttl._is_anchored(ROW(o.*), target.relation)
-      AND (a.removes_rows OR o.scope_sql IS NOT NULL);
+    WHERE o.id = ANY (peer_ids) AND o.dropped_at IS NULL AND o.home = policy.home
+      AND pgttl._is_anchored(ROW(o.*), target.relation) AND (a.removes_rows OR o.scope_sql IS NOT NULL);
     FOR column_name IN
         SELECT a.attname FROM pg_attribute AS a JOIN pg_type AS y ON y.oid = pgttl._base_type(a.atttypid)
         WHERE peers.first = policy.id AND a.attrelid = target.relation AND a.attname = ANY (policy.used_columns)
