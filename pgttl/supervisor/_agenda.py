@@ -1,6 +1,8 @@
 """The scheduling loop: when to step each policy next. What a step does is decided in SQL."""
 
+import heapq
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +12,7 @@ from pgttl.supervisor._protocol import EVERY_POLICY, Cause, Session, Step
 
 POLL_SECONDS = 1.0
 _STATUS_SECONDS = 5.0
+_LONGEST_TURN_SECONDS = 0.25
 
 
 @dataclass
@@ -19,8 +22,8 @@ class Entry:
     stamp: str = ""
     memo: object = field(default_factory=dict)
     timer: float = math.inf
-    cause: Cause | None = "change"  # a reason to step before the timer
-    caused_at: float = field(default_factory=now)
+    cause: Cause | None = None  # a reason to step before the timer
+    called_at: float = math.inf  # when a write or a run asked for a step
     last_cause: Cause | None = None
     status_at: float = math.inf
     problem: str | None = None
@@ -28,7 +31,29 @@ class Entry:
 
     @property
     def due_at(self) -> float:
-        return min(self.timer, self.caused_at) if self.cause else self.timer
+        return min(self.timer, self.called_at)
+
+
+class _Timers:
+    """The entries in the order of `due_at`. An entry must be added again when that changes."""
+
+    def __init__(self, entries: dict[int, Entry]) -> None:
+        self._entries = entries
+        self._heap: list[tuple[float, int]] = []
+
+    def add(self, entry: Entry) -> None:
+        heapq.heappush(self._heap, (entry.due_at, entry.id))
+        # An outdated time that is far ahead would not come to the top for as long.
+        if len(self._heap) > 2 * len(self._entries):
+            self._heap = sorted((each.due_at, each.id) for each in self._entries.values())
+
+    def first(self) -> Entry | None:
+        while self._heap:
+            due_at, key = self._heap[0]
+            if (entry := self._entries.get(key)) and entry.due_at == due_at:
+                return entry
+            heapq.heappop(self._heap)
+        return None
 
 
 Observer = Callable[[Entry, Step], None]
@@ -52,6 +77,10 @@ class Agenda:
         self._leading = leading
         self._estimate = estimate
         self._entries: dict[int, Entry] = {}
+        self._timers = _Timers(self._entries)
+        # The policies that wait for a look since they are new or have changed, oldest first.
+        self._changed: OrderedDict[int, Entry] = OrderedDict()
+        self._owed_to_changed = 0.0  # seconds
 
     def refresh(self) -> None:
         """Takes in the policies that are new or have changed."""
@@ -63,38 +92,53 @@ class Agenda:
 
     def plan_one_pass(self) -> list[Entry]:
         """Takes in every policy, for one pass that begins at once."""
-        self._entries = {
-            policy["id"]: Entry(policy["id"], policy["name"], cause="run", one_pass=True)
-            for policy in self._session.roster()
-            if not policy["dropped"]
-        }
+        for policy in self._session.roster():
+            if not policy["dropped"]:
+                self._entries[policy["id"]] = Entry(policy["id"], policy["name"], one_pass=True)
+                self.hint(policy["id"], "run")
         return list(self._entries.values())
 
     def hint(self, policy_id: int, cause: Cause) -> None:
         for key in self._entries if policy_id == EVERY_POLICY else [policy_id]:
-            if (entry := self._entries.get(key)) and entry.cause != "change":
-                entry.caused_at = entry.caused_at if entry.cause else now()
+            if not (entry := self._entries.get(key)):
+                continue
+            if entry.cause != "change":
                 entry.cause = cause
+            if cause == "change":
+                self._changed[key] = entry
+            elif entry.called_at == math.inf:
+                entry.called_at = now()
+                self._timers.add(entry)
 
     def is_empty(self) -> bool:
         return not self._entries
 
     def due_at(self) -> float:
-        return min((entry.due_at for entry in self._entries.values()), default=math.inf)
+        first = self._timers.first()
+        return min(first.due_at if first else math.inf, now() if self._changed else math.inf)
 
     def run(self, wait: Callable[[], bool]) -> None:
         """Steps the policy that has waited longest, so that they take turns.
 
+        At a start every policy needs a look. Those looks queue apart from the steps that are due,
+        and while both wait they share the time evenly, so that neither holds up the other.
+
         `wait` comes before each step. It returns by `due_at`, with False to end the loop.
         """
         while wait():
-            entry = min(self._entries.values(), key=lambda each: each.due_at, default=None)
-            if entry and entry.due_at <= now():
-                self._step(entry)
+            first, began = self._timers.first(), now()
+            if first and first.due_at <= began and not (self._changed and self._owed_to_changed):
+                self._step(first)
+                spent = min(now() - began, _LONGEST_TURN_SECONDS)
+                self._owed_to_changed = spent if self._changed else 0.0
+            elif self._changed:
+                self._step(next(iter(self._changed.values())))
+                self._owed_to_changed = max(self._owed_to_changed - (now() - began), 0.0)
 
     def _step(self, entry: Entry) -> None:
         cause: Cause = entry.cause or "timer"
-        entry.cause = None
+        entry.cause, entry.called_at = None, math.inf
+        self._changed.pop(entry.id, None)
         # A look follows every pass, so a stream of notifications need not keep one from starting.
         if cause == entry.last_cause == "write" and entry.timer <= now():
             cause = "timer"
@@ -105,6 +149,7 @@ class Agenda:
         entry.timer = math.inf if step["wait"] is None else now() + step["wait"]
         if step.get("needs_notify") and not self._leading:
             entry.timer = min(entry.timer, now() + POLL_SECONDS)
+        self._timers.add(entry)
         self._log(entry, step)
         if _is_last(entry, step):
             del self._entries[entry.id]
