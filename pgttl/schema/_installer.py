@@ -1,9 +1,10 @@
-"""Installing, upgrading and removing the schema, each in one transaction."""
+"""Installing, upgrading and removing the schema."""
 
 import shutil
 import subprocess
 from pathlib import Path
 
+import psycopg
 from psycopg import IsolationLevel
 from psycopg.errors import Diagnostic
 
@@ -28,6 +29,8 @@ _WRONG_GRANTS = """SELECT pgttl._lost_grants()
     OR EXISTS (SELECT FROM pgttl._stray_grants() WHERE NOT reads_only)"""
 _STALE = """SELECT id, name FROM pgttl._seen_policies AS p
 WHERE dropped_at IS NULL AND pgttl._may_drive(home) AND pgttl._is_stale(ROW(p.*)) ORDER BY id"""
+# The schema may be that of an earlier release.
+_GOES_IN_PARTS = "SELECT pg_catalog.to_regproc('pgttl._uninstall_part') IS NOT NULL"
 
 
 def install(conn: Connection, sources: Sources) -> str:
@@ -90,13 +93,36 @@ def _install_schema(conn: Connection, sources: Sources) -> str:
 
 
 def uninstall(conn: Connection, *, force: bool) -> str:
+    """Takes one transaction, or several where one would hold too many locks."""
     conn.isolation_level = IsolationLevel.READ_COMMITTED
-    with conn.transaction():
-        conn.execute(_LOCK)
-        if not value(conn, INSTALLED):
-            return "pgttl is not installed"
-        conn.execute("SELECT pgttl._uninstall(%s)", [force])
-    return "pgttl is uninstalled"
+    begun = False
+    try:
+        while True:
+            with conn.transaction():
+                conn.execute(_LOCK)
+                if not value(conn, INSTALLED):
+                    return "pgttl is not installed"
+                if not _uninstall_part(conn, force=force, rehearse=not begun):
+                    conn.execute("SELECT pgttl._uninstall(%s)", [force])
+                    return "pgttl is uninstalled"
+            begun = True
+    except psycopg.Error as error:
+        if not begun:
+            raise
+        # The error's own hint may say that nothing was changed.
+        raise Error(
+            f"the uninstall stopped part-way: {error.diag.message_primary or error}. Some policies"
+            " or live views are gone. Remove the cause, and run it again"
+        ) from None
+
+
+def _uninstall_part(conn: Connection, *, force: bool, rehearse: bool) -> bool:
+    """Returns whether more must go before the schema can."""
+    if not value(conn, _GOES_IN_PARTS):
+        return False
+    if rehearse:
+        conn.execute("SELECT pgttl._rehearse_uninstall(%s)", [force])
+    return bool(value(conn, "SELECT pgttl._uninstall_part(%s)", force))
 
 
 def write_extension(sources: Sources, folder: Path | None, pg_config: str) -> str:
