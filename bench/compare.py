@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import psutil
 
-from bench import backlog, lag, record, writers
+from bench import backlog, lag, mongodb, record, writers
 from bench.lab import SETTINGS, Lab, Result
 from tests.support.server import Server
 
@@ -17,7 +17,7 @@ _COMPARISONS = {
     for function in (
         backlog.deletes, backlog.transitions, backlog.partitions, writers.writes,
         writers.bystanders, lag.lone, lag.busy, lag.idle, backlog.growth, lag.many_policies,
-        backlog.footprint,
+        backlog.footprint, mongodb.mongodb,
     )
 }  # fmt: skip
 
@@ -58,7 +58,7 @@ def main(only: tuple[str, ...], rounds: int, scale: float, write: bool) -> None:
             for result in _COMPARISONS[part](lab):
                 rows.append(_line(part, result))
                 click.echo(rows[-1])
-            if write:
+            if write and rows:  # a part that was skipped keeps what was recorded
                 record.table(machine, list(_COMPARISONS), part, rows)
                 if part in record.PLOTS:
                     record.PLOTS[part](lab.plots)
