@@ -8,7 +8,8 @@ DECLARE
 BEGIN
     IF pgttl._is_stale(policy) THEN
         RETURN NEXT pgttl._finding('warning', 'stale',
-            CASE WHEN pgttl._has_runner(policy) THEN 'its runner, triggers and live views are those of an earlier release'
+            CASE WHEN pgttl._has_runner(policy)
+                THEN 'its runner, triggers and live views are those of an earlier release'
                  ELSE 'its runner was dropped or changed' END,
             'Run "pgttl install", or call pgttl.create_policy again with the same arguments.');
     END IF;
@@ -42,7 +43,8 @@ BEGIN
         RETURN QUERY SELECT jsonb_array_elements(findings);
     WHEN OTHERS THEN
         RETURN NEXT pgttl._finding(CASE WHEN pgttl._is_conflict(SQLSTATE) THEN 'warning' ELSE 'error' END,
-            'not_examined', pgttl._shown_error(policy.home, SQLSTATE, pgttl._storable_error(policy, SQLSTATE, SQLERRM, '')),
+            'not_examined', pgttl._shown_error(policy.home, SQLSTATE,
+                pgttl._storable_error(policy, SQLSTATE, SQLERRM, '')),
             'Remove that cause, and ask again.');
     END;
 END

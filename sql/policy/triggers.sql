@@ -57,7 +57,8 @@ BEGIN
     END IF;
     FOR trigger_name IN
         SELECT g.tgname FROM pgttl._triggers(policy) AS g
-        WHERE g.tgrelid = target.relation AND (hash IS NULL OR g.tgname !~ format('^pgttl_%s_(insert|update)$', policy.id))
+        WHERE g.tgrelid = target.relation AND (hash IS NULL
+            OR g.tgname !~ format('^pgttl_%s_(insert|update)$', policy.id))
     LOOP
         EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, target.name);
     END LOOP;
