@@ -16,6 +16,7 @@ from tests.support.server import Server
 
 _CLOSED = 40_000
 _BUDGETS = {"next deadline": 2, "pick": 5}
+_PARAMETERS = "timestamptz, oid, tid[], text[], int"
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,9 @@ def _build(conn: Connection, fixture: Fixture, closed: int) -> None:
 def _plan(conn: Connection, purpose: str, statement: str) -> str:
     """Runs a statement for real and rolls it back. A change is given the open row, as if due."""
     row = conn.execute("SELECT tableoid, ctid::text FROM t WHERE id = 0").fetchall()[0]
-    types, arguments = "timestamptz, text[], int", "now(), '{}', 100"
-    if purpose not in _BUDGETS:
-        types = "timestamptz, oid, tid[]"
-        arguments = f"""now() + '1 year', {row["tableoid"]}, '{{"{row["ctid"]}"}}'"""
-    conn.execute(f"DEALLOCATE ALL; PREPARE shown ({types}) AS {statement}")
+    moment = "now()" if purpose in _BUDGETS else "now() + '1 year'"
+    arguments = f"""{moment}, {row["tableoid"]}, '{{"{row["ctid"]}"}}', '{{}}', 100"""
+    conn.execute(f"DEALLOCATE ALL; PREPARE shown ({_PARAMETERS}) AS {statement}")
     for _ in range(2):
         with conn.transaction(force_rollback=True):
             lines = conn.execute(
