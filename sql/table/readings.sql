@@ -62,7 +62,7 @@ BEGIN
           AND c.oid IN (SELECT d.refobjid FROM pg_depend AS d WHERE d.refclassid = 'pg_class'::regclass
                           AND d.classid = 'pg_proc'::regclass AND d.objid = function_id)
           -- The row's own table counts only if a subquery reads it again, by its name.
-          AND (c.oid <> relation OR reading.tree ~ format('(:relid %s .*){2}', c.oid))
+          AND (c.oid <> relation OR reading.tree ~ format('(:rtekind 0 :relid %s .*){2}', c.oid))
     ) || pgttl._routine_bindings(ARRAY(
         SELECT d.refobjid FROM pg_depend AS d
         WHERE d.classid = 'pg_proc'::regclass AND d.objid = function_id AND d.refclassid = 'pg_proc'::regclass));
