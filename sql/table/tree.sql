@@ -19,8 +19,9 @@ END
 $$;
 
 -- Do these tables have values that are stored out of line, and so may be of any size?
+-- Every batch asks, and the planner would read all of a small pg_class for it.
 CREATE OR REPLACE FUNCTION pgttl._has_toasted_values(tables oid[])
-RETURNS boolean LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM pg_class AS c
                    WHERE c.oid = ANY (tables) AND pg_relation_size(nullif(c.reltoastrelid, 0)) > 0);
