@@ -33,6 +33,14 @@ BEGIN
             coalesce(s.last_error, format('rows are overdue by %s, and none is being settled', s.overdue_by)),
             format('Check the driver''s log and poll_every, or SELECT pgttl.wake(%L);', policy.name));
     END IF;
+    RETURN QUERY
+    SELECT pgttl._finding('info', 'costly_look',
+        CASE WHEN h.slow_look THEN 'finding its next due row takes over half a second'
+             ELSE 'it has to read past many held rows to find due ones' END,
+        CASE WHEN policy.index = 'none' THEN 'Declare it with an index.'
+             ELSE 'Index what its guard reads. A hold that is kept in a column, under only_when, costs nothing.' END)
+    FROM pgttl._health AS h
+    WHERE h.policy_id = policy.id AND (h.slow_look OR (h.floor IS NOT NULL AND (pgttl._rules_of(policy)).polls));
     BEGIN
         -- Only the policy's owner is told its rows' values, and that takes a transaction that can write.
         findings := CASE

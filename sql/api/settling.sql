@@ -48,9 +48,10 @@ DECLARE
     earliest timestamptz;
 BEGIN
     FOR stored IN SELECT * FROM pgttl._find_all(policy, 'watch') LOOP
-        seen := pgttl._inspect(stored.id, false);
+        seen := pgttl._inspect(stored.id, false, '(,)', NULL);
         IF seen.locked THEN
-            seen.next_deadline := pgttl._next_pass_at(stored, (pgttl._call(stored, 'look') ->> 'work_at')::timestamptz);
+            SELECT pgttl._next_pass_at(stored, least(x.due_at, x.retry_at)) INTO seen.next_deadline
+            FROM jsonb_populate_record(NULL::pgttl._sight, pgttl._call(stored, 'look')) AS x;
         ELSIF seen.state = 'broken' AND policy IS NOT NULL THEN
             PERFORM pgttl._refuse(true, '55000', seen.last_error, 'pgttl.doctor() lists what is wrong.');
         ELSIF seen.state IN ('broken', 'needs_index') THEN

@@ -20,12 +20,12 @@ RETURNS TABLE (pid integer, objid oid, mode text) LANGUAGE sql AS $$
 $$;
 
 -- LOCK takes a name, which may belong to another table by the time the lock is granted.
-CREATE OR REPLACE FUNCTION pgttl._lock_table(relation regclass, lock_mode text)
+CREATE OR REPLACE FUNCTION pgttl._lock_table(relation regclass, lock_mode text, alone boolean DEFAULT FALSE)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     table_name CONSTANT text := pgttl._name(relation);
 BEGIN
-    EXECUTE format('LOCK TABLE %s IN %s MODE', table_name, lock_mode);
+    EXECUTE format('LOCK TABLE %s%s IN %s MODE', CASE WHEN alone THEN 'ONLY ' END, table_name, lock_mode);
     RETURN to_regclass(table_name) IS NOT DISTINCT FROM relation;
 EXCEPTION WHEN undefined_table OR invalid_schema_name THEN
     RETURN false;

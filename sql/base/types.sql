@@ -5,7 +5,8 @@
 CREATE TYPE pgttl._target AS (
     relation regclass,
     name text,
-    leaves oid [],          -- the tables of its tree that hold rows
+    members oid [],         -- the part of its tree that was opened; NULL for all of it
+    leaves oid [],          -- those that hold rows
     busy oid [],            -- leaves that another transaction keeps from being written; NULL if none
     has_children boolean,
     direct boolean,         -- changing a leaf does just what changing it through the root does
@@ -73,6 +74,8 @@ CREATE TYPE pgttl._context AS (
     due pgttl._due,
     action pgttl._action,
     moment timestamptz,     -- "now", read once
+    stretch int8range,      -- the marks to read; NULL for all
+    slice interval,         -- how long one statement may judge rows for; NULL for no limit
     -- Only for a batch.
     number bigint,          -- of its audit record
     opened_at timestamptz,

@@ -4,6 +4,10 @@ CREATE OR REPLACE VIEW pgttl._health WITH (security_barrier) AS
 SELECT
     p.id AS policy_id,
     g.retry_at,
+    g.floor,
+    g.walk_from,
+    g.slow_look,
+    g.work_at,
     coalesce(g.error_sqlstate = '57014', FALSE) AS overran,
     pgttl._if_past(g.last_pass_at) AS last_pass_at,
     pgttl._if_past(g.last_work_at) AS last_work_at,
@@ -68,7 +72,8 @@ BEGIN
             error_count = progress.error_count, retry_at = progress.retry_at,
             overflow_rows = progress.overflow_rows, overflow_mark = progress.overflow_mark,
             overflow_locator = progress.overflow_locator, overflow_count = progress.overflow_count,
-            overflow_until = progress.overflow_until
+            overflow_until = progress.overflow_until, floor = progress.floor, walk_from = progress.walk_from,
+            slow_look = progress.slow_look, work_at = progress.work_at
         WHERE x.policy_id = progress.policy_id;
     END IF;
 END
@@ -99,7 +104,7 @@ CREATE OR REPLACE FUNCTION pgttl._retry_now(for_policy bigint)
 RETURNS void LANGUAGE sql AS $$
     UPDATE pgttl._own_failures SET retry_at = clock_timestamp() WHERE policy_id = for_policy;
     UPDATE pgttl._own_progress
-    SET last_work_at = NULL, saved_pass = NULL,
+    SET last_work_at = NULL, saved_pass = NULL, walk_from = NULL,
         retry_at = CASE WHEN retry_at IS NOT NULL THEN clock_timestamp() END,
         overflow_until = CASE WHEN overflow_rows > 0 THEN clock_timestamp() END
     WHERE policy_id = for_policy;

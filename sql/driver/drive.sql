@@ -144,7 +144,8 @@ BEGIN
         IF step ? 'dropped' THEN
             awaited[i] := false;
         ELSIF tick AND step ? 'status' THEN
-            awaited[i] := coalesce((step ->> 'pass_in')::float8 <= pgttl._seconds_until(stay_until), false);
+            awaited[i] := step ? 'reviewing'
+                OR coalesce((step ->> 'pass_in')::float8 <= pgttl._seconds_until(stay_until), false);
         ELSIF NOT tick AND step ->> 'finished' IS NOT NULL THEN
             awaited[i] := false;
             IF (pgttl._settings_of(ids[i])).max_rows_per_pass IS NOT NULL THEN

@@ -3,7 +3,8 @@
 --
 -- A release may add keys to these results. Any other change is a new version, beside this one.
 -- Times are seconds from now: Python holds neither infinity nor the year 20000. A memo is opaque.
--- The channel pgttl carries "write ID" and "change ID" (0: every policy), "ping", "pong" and "yield".
+-- The channel pgttl carries "write ID", "write ID LOW HIGH" (the notches between which a row was
+-- written), "change ID" (0: every policy), "ping", "pong" and "yield".
 -- The channel pgttl_events carries a subscription's name.
 
 CREATE OR REPLACE FUNCTION pgttl._protocols()
@@ -50,7 +51,7 @@ BEGIN
         'memo', jsonb_strip_nulls(to_jsonb(memo)), 'wait', step.wait, 'in_pass', coalesce(memo.in_pass, false)
     ) || jsonb_strip_nulls(jsonb_build_object(
         'dropped', step.dropped, 'delay', step.delay, 'settled', report.settled, 'lag', report.lag,
-        'timed_out', report.timed_out, 'error', report.error,
+        'reviewing', step.reviewing, 'timed_out', report.timed_out, 'error', report.error,
         'finished', CASE WHEN (pass.cursor).done THEN jsonb_build_object(
             'settled', coalesce(pass.settled, 0), 'failed', coalesce(pass.failed, 0),
             'locked', coalesce(pass.locked, 0),
@@ -66,8 +67,10 @@ END
 $$;
 
 -- See driver/steps.sql. After a step that ran into its time limit, the cause of the next is overrun.
+-- "written" has the stretches that notifications have named since the last step.
 CREATE OR REPLACE FUNCTION pgttl._v1_step(
-    policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean
+    policy_id bigint, memo jsonb, cause text, leading_now boolean, estimate boolean,
+    written int8multirange DEFAULT NULL
 )
 RETURNS jsonb LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -93,7 +96,8 @@ BEGIN
         PERFORM pgttl._set_gate(policy.id, NULL) WHERE leading_now;
         RETURN pgttl._step_as_json(pgttl._step_overrun(policy, known, again => cause = 'run'));
     END IF;
-    chosen := pgttl._choose_step(policy, settings, known, cause, leading_now);
+    chosen := pgttl._choose_step(policy, settings, known, cause, leading_now,
+                                 coalesce(written, CASE cause WHEN 'write' THEN int8multirange '{(,)}' END));
     RETURN pgttl._step_as_json(CASE chosen.kind
         WHEN 'batch' THEN pgttl._step_batch(policy, settings, chosen.memo)
         WHEN 'look' THEN pgttl._step_look(policy, settings, chosen.memo, leading_now, estimate)
@@ -106,7 +110,7 @@ CREATE OR REPLACE FUNCTION pgttl._v1_status(policy_id bigint, estimate boolean)
 RETURNS jsonb LANGUAGE sql AS $$
     SELECT pgttl._standing_as_json(x) || jsonb_build_object(
         'next_deadline', x.next_deadline, 'order', greatest(date_part('epoch', x.next_deadline), -1e18))
-    FROM pgttl._inspect(policy_id, estimate) AS x
+    FROM pgttl._glance(policy_id, estimate) AS x
 $$;
 
 -- Trims some of every policy's audit. Is there more to trim?

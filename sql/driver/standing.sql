@@ -8,7 +8,14 @@ CREATE TYPE pgttl._standing AS (
     failing_rows bigint,
     last_error text,
     locked boolean,
-    lockers xid []
+    lockers xid [],
+    -- From the look, if one was made. See pgttl._sight.
+    read_at timestamptz,
+    took interval,
+    due_at timestamptz,
+    retry_at timestamptz,
+    notch bigint,
+    paused boolean
 );
 
 -- Work that is due inside run_window keeps its own time, so that it shows as overdue.
@@ -22,8 +29,22 @@ BEGIN
 END
 $$;
 
--- Never raises for the policy's sake, and does not wait for a table that is locked.
-CREATE OR REPLACE FUNCTION pgttl._inspect(policy_id bigint, estimate boolean, OUT standing pgttl._standing)
+CREATE OR REPLACE FUNCTION pgttl._with_work(policy pgttl._policies, standing pgttl._standing, work_at timestamptz)
+RETURNS pgttl._standing LANGUAGE plpgsql AS $$
+BEGIN
+    IF standing.took IS NOT NULL AND work_at IS NOT NULL THEN
+        standing.work_at := least(standing.work_at, work_at);
+        standing.next_deadline := pgttl._next_pass_at(policy, standing.work_at);
+    END IF;
+    RETURN standing;
+END
+$$;
+
+-- Never raises for the policy's sake, and does not wait for a table that is locked. After a pause in
+-- the index, "work_at" is a time before which there is none. With a "slice" of zero it makes no look.
+CREATE OR REPLACE FUNCTION pgttl._inspect(
+    policy_id bigint, estimate boolean, stretch int8range, slice interval, OUT standing pgttl._standing
+)
 LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 DECLARE
     policy pgttl._policies;
@@ -32,7 +53,7 @@ DECLARE
     hint text;
 BEGIN
     SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id;
-    SELECT x.error, x.failing_rows, x.row_sqlstate, x.overran, x.retry_at INTO health
+    SELECT x.error, x.failing_rows, x.row_sqlstate, x.overran, x.retry_at, x.work_at INTO health
     FROM pgttl._health AS x WHERE x.policy_id = policy.id;
     standing.failing_rows := health.failing_rows;
     standing.last_error := coalesce(health.error, CASE WHEN health.failing_rows > 0 THEN format(
@@ -45,15 +66,17 @@ BEGIN
         standing.state := 'paused';
         standing.next_deadline := nullif(policy.paused_until, 'infinity');
         RETURN;
-    ELSIF health.overran THEN
+    ELSIF health.overran OR slice = '0' THEN
         -- Looking would take as long again. The next pass will tell.
-        standing.work_at := health.retry_at;
-        standing.next_deadline := pgttl._next_pass_at(policy, health.retry_at);
+        standing.work_at := CASE WHEN health.overran THEN health.retry_at ELSE health.work_at END;
+        standing.next_deadline := pgttl._next_pass_at(policy, standing.work_at);
         RETURN;
     END IF;
 
+    standing.read_at := clock_timestamp();
     BEGIN
-        sight := jsonb_populate_record(sight, pgttl._call(policy, 'look', jsonb_build_object('estimate', estimate)));
+        sight := jsonb_populate_record(sight, pgttl._call(policy, 'look', jsonb_build_object(
+            'estimate', estimate, 'stretch', stretch, 'slice', slice)));
         RAISE SQLSTATE 'TT000';  -- lets go of the table's locks
     EXCEPTION
         WHEN SQLSTATE 'TT000' THEN
@@ -72,10 +95,46 @@ BEGIN
         standing.last_error := pgttl._needs_index_message(policy);
         RETURN;
     END IF;
-    standing.work_at := sight.work_at;
+    standing.took := sight.took;
+    standing.due_at := sight.due_at;
+    standing.retry_at := sight.retry_at;
+    standing.notch := sight.notch;
+    standing.paused := coalesce(sight.paused, false);
     standing.due_estimate := sight.due_estimate;
     standing.lockers := sight.lockers;
-    standing.next_deadline := pgttl._next_pass_at(policy, sight.work_at);
+    standing := pgttl._with_work(policy, standing, least(sight.due_at, sight.retry_at,
+        CASE WHEN sight.paused AND policy.index <> 'none' THEN pgttl._nothing_before(policy, sight.notch) END));
+END
+$$;
+
+-- Did the look pause before it had come to the present, so that due rows may lie behind its end?
+CREATE OR REPLACE FUNCTION pgttl._is_hidden(policy pgttl._policies, standing pgttl._standing)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN standing.paused IS TRUE AND standing.notch < pgttl._gate_value(policy, standing.read_at);
+END
+$$;
+
+-- For those who watch: exact where that is quick, and else with the help of what a driver has stored.
+CREATE OR REPLACE FUNCTION pgttl._glance(policy_id bigint, estimate boolean, OUT standing pgttl._standing)
+LANGUAGE plpgsql AS $$
+DECLARE
+    policy pgttl._policies;
+    health record;
+    slice interval;
+BEGIN
+    SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id;
+    SELECT x.floor, x.slow_look INTO health FROM pgttl._health AS x WHERE x.policy_id = policy.id;
+    slice := CASE WHEN health.slow_look AND pgttl._driver() IS NOT NULL THEN '0'
+                  WHEN policy.index <> 'none' THEN 5 * pgttl._slice() END;
+    standing := pgttl._inspect(policy_id, estimate, '(,)', slice);
+    IF pgttl._is_hidden(policy, standing)
+            AND health.floor BETWEEN standing.notch AND pgttl._gate_value(policy, clock_timestamp()) THEN
+        standing := pgttl._inspect(policy_id, estimate, int8range(health.floor, NULL), slice);
+    END IF;
+    IF pgttl._is_hidden(policy, standing) THEN
+        standing.due_estimate := NULL;
+    END IF;
 END
 $$;
 

@@ -56,6 +56,7 @@ BEGIN
     END IF;
     RETURN coalesce(pgttl._blocking_lock(policy, standing.lockers), CASE
         WHEN driver IS NULL THEN 'a driver'
+        WHEN pgttl._is_hidden(policy, standing) THEN 'a walk past held rows or old partitions'
         WHEN settings.max_replica_lag IS NOT NULL AND pgttl._replica_delay(settings.max_replica_lag) IS NOT NULL
             THEN 'a replica (max_replica_lag)'
         WHEN settings.max_rows_per_second IS NOT NULL THEN 'the throttle max_rows_per_second'
@@ -75,7 +76,7 @@ CREATE OR REPLACE FUNCTION pgttl._status(
 LANGUAGE plpgsql AS $$
 DECLARE
     max_lag CONSTANT interval := (pgttl._settings_of(for_policy)).max_replica_lag;
-    standing CONSTANT pgttl._standing := pgttl._inspect(for_policy, true);
+    standing CONSTANT pgttl._standing := pgttl._glance(for_policy, true);
 BEGIN
     state := standing.state;
     next_deadline := standing.next_deadline;
@@ -89,10 +90,11 @@ BEGIN
         overdue_by := clock_timestamp() - greatest(next_deadline, '0001-01-01 00:00+00');
         IF state = 'ok' AND driver IS NULL THEN
             state := 'stalled';
-        ELSIF state = 'ok' AND driver = 'supervisor' AND pgttl._is_overslept(for_policy, next_deadline) THEN
+        ELSIF state = 'ok' AND driver = 'supervisor' AND NOT standing.paused
+                AND pgttl._is_overslept(for_policy, next_deadline) THEN
             PERFORM pg_sleep(0.2);  -- a notification may be on its way
             IF pgttl._is_overslept(for_policy, next_deadline)
-                    AND (pgttl._inspect(for_policy, false)).next_deadline <= next_deadline THEN
+                    AND (pgttl._glance(for_policy, false)).next_deadline <= next_deadline THEN
                 state := 'stalled';
                 waiting_for := 'pgttl.wake';
                 last_error := 'rows fell due with no write to announce them, and the supervisor is asleep.'

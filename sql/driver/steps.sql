@@ -1,24 +1,6 @@
 -- A driver takes one step for a policy, keeps the memo that comes back, and steps again after the
 -- wait that is named, or on a notification. A step is a transaction: a batch, a look, or a rest.
 
--- What a driver remembers of a policy. It is only a hint about pace and position.
-CREATE TYPE pgttl._memo AS (
-    build text,
-    written_at timestamptz,
-    in_pass boolean,
-    pass pgttl._pass,
-    ready_at timestamptz,       -- the throttle: no batch before this
-    pass_at timestamptz,        -- when the next pass begins
-    ended_at timestamptz,       -- of the last pass
-    idle_passes integer,        -- passes in a row that settled nothing
-    left_locked boolean,
-    heard_at timestamptz,       -- the last notification
-    quiet_until timestamptz,
-    writers text [],            -- the barrier: open transactions that may have stayed silent
-    writer_wait double precision,
-    refresh_at timestamptz
-);
-
 CREATE TYPE pgttl._step AS (
     memo pgttl._memo,
     wait double precision,      -- seconds; NULL is until a notification
@@ -26,6 +8,7 @@ CREATE TYPE pgttl._step AS (
     delay text,                 -- why a batch was put off
     report pgttl._batch_report, -- of a batch
     standing pgttl._standing,   -- of a look
+    reviewing boolean,          -- the look has more to read
     needs_notify boolean        -- only a notification would tell of an earlier row
 );
 
@@ -67,6 +50,7 @@ BEGIN
     memo.in_pass := (pass.cursor).done IS NOT TRUE;
     memo.pass := CASE WHEN memo.in_pass THEN pass END;
     memo.pass_at := NULL;
+    memo.look_at := NULL;
     memo.quiet_until := NULL;
     memo.ready_at := greatest(began + make_interval(secs => report.settled / settings.max_rows_per_second),
                               clock_timestamp() + make_interval(secs => report.wait));
@@ -74,6 +58,9 @@ BEGIN
         memo.left_locked := pass.locked > 0;
         memo.idle_passes := CASE WHEN pass.settled > 0 THEN 0 ELSE coalesce(memo.idle_passes, 0) + 1 END;
         memo.ended_at := clock_timestamp();
+        IF pass.breaks IS NOT NULL AND policy.index <> 'none' THEN
+            memo := pgttl._leave_behind(policy, memo, pass.breaks);
+        END IF;
     END IF;
     step := pgttl._rest(memo, CASE WHEN memo.in_pass THEN coalesce(pgttl._seconds_until(memo.ready_at), 0) ELSE 0 END);
     step.report := report;
@@ -98,79 +85,120 @@ BEGIN
 END
 $$;
 
--- Arms the gate for the next deadline, behind a barrier. A writer may have read the old value,
--- stayed silent, and not yet committed. So when the gate moves later or leaves the disarmed state,
--- note who has read it, and only then read the deadline again; and look once more as each ends.
-CREATE OR REPLACE FUNCTION pgttl._arm(policy pgttl._policies, work_at timestamptz, writers text[])
-RETURNS text[] LANGUAGE plpgsql AS $$
+-- Looks at the front, and for a leader sets the gate to match.
+CREATE OR REPLACE FUNCTION pgttl._look_ahead(
+    policy pgttl._policies, settings pgttl._settings, INOUT memo pgttl._memo, hears_writes boolean, estimate boolean,
+    OUT standing pgttl._standing
+)
+LANGUAGE plpgsql AS $$
 DECLARE
-    armed CONSTANT bigint := pgttl._gate_value(policy, work_at);
+    seen record := pgttl._read_front(policy, memo, estimate);
+    sleeps boolean;
+    armed record;
+    armed_at timestamptz;
 BEGIN
-    IF (armed <= pgttl._set_gate(policy.id, armed)) IS NOT TRUE THEN
-        RETURN pgttl._gate_readers(policy);
-    ELSIF writers = '{}' THEN
-        RETURN NULL;
+    memo := seen.memo;
+    standing := seen.standing;
+    IF NOT hears_writes THEN
+        RETURN;
     END IF;
-    RETURN ARRAY(SELECT unnest(writers) INTERSECT SELECT unnest(pgttl._gate_readers(policy)));
+    -- No notification could bring a pass forward that is due, or is held back by pace.
+    sleeps := (standing.work_at <= greatest(
+        clock_timestamp(), pgttl._not_before(policy.id, settings, memo, standing.work_at))) IS NOT TRUE;
+    armed := pgttl._arm(policy, memo, CASE WHEN NOT pgttl._can_run(standing) THEN NULL
+                                           WHEN sleeps THEN pgttl._gate_value(policy, standing.work_at)
+                                           ELSE pgttl._next_floor(policy, memo, standing) END);
+    memo := armed.memo;
+    IF armed.must_look THEN
+        armed_at := standing.work_at;
+        seen := pgttl._read_front(policy, memo, estimate);
+        memo := seen.memo;
+        standing := seen.standing;
+        -- Never sleep past the gate, even if its row has gone: later writers are silent.
+        standing.work_at := least(standing.work_at, armed_at);
+    END IF;
 END
 $$;
 
--- Finds when the next pass is, and for a leader sets the gate to match.
+-- When the next pass begins, or NULL.
+CREATE OR REPLACE FUNCTION pgttl._pass_time(
+    policy pgttl._policies, settings pgttl._settings, memo pgttl._memo, standing pgttl._standing
+)
+RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    work_at CONSTANT timestamptz := least(
+        standing.work_at, (SELECT x.retry_at FROM pgttl._health AS x WHERE x.policy_id = policy.id));
+BEGIN
+    RETURN CASE WHEN pgttl._can_run(standing) AND work_at IS NOT NULL THEN pgttl._in_window(settings.run_window,
+        greatest(work_at, pgttl._not_before(policy.id, settings, memo, standing.work_at), clock_timestamp())) END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._rest_until_work(memo pgttl._memo, OUT step pgttl._step)
+LANGUAGE plpgsql AS $$
+BEGIN
+    step := pgttl._rest(memo, pgttl._seconds_until(least(
+        memo.pass_at - pgttl._head_start(), memo.look_at, clock_timestamp() + make_interval(secs => memo.writer_wait))));
+END
+$$;
+
+-- Finds when the next pass is, and what it should read.
 CREATE OR REPLACE FUNCTION pgttl._step_look(
     policy pgttl._policies, settings pgttl._settings, memo pgttl._memo, leading_now boolean, estimate boolean,
     OUT step pgttl._step
 )
 LANGUAGE plpgsql AS $$
 DECLARE
+    hears_writes CONSTANT boolean := leading_now AND policy.wake = 'notify';
+    writers CONSTANT jsonb := memo.writers;
+    seen record;
     standing pgttl._standing;
-    writers text[] := coalesce(memo.writers, '{}');
-    armed_at timestamptz;
-    retry_at timestamptz;
-    look_at timestamptz;
+    poll_every interval;
+    reviewing boolean;
 BEGIN
-    -- A look writes only gates and trims, which a crash may lose.
+    -- A look writes only gates, trims and its place, which a crash may lose.
     PERFORM set_config('synchronous_commit', 'off', true);
     PERFORM pgttl._correct_waits(policy.id);
-    standing := pgttl._inspect(policy.id, estimate);
-    IF leading_now AND policy.wake = 'notify' THEN
-        -- No notification could bring a pass forward that is due, or is held back by pace.
-        IF pgttl._can_run(standing) AND (standing.work_at <= greatest(
-                clock_timestamp(), pgttl._not_before(policy.id, settings, memo, standing.work_at))) IS NOT TRUE THEN
-            writers := pgttl._arm(policy, standing.work_at, writers);
-            IF writers IS NOT NULL THEN
-                armed_at := standing.work_at;
-                standing := pgttl._inspect(policy.id, estimate);
-                -- Never sleep past the gate, even if its row has gone: later writers are silent.
-                standing.work_at := least(standing.work_at, armed_at);
-            END IF;
-        ELSE
-            PERFORM pgttl._set_gate(policy.id, NULL);
-            writers := NULL;
-        END IF;
+    memo.pass := NULL;
+    IF policy.index = 'none' THEN
+        SELECT * INTO seen FROM pgttl._read_heap(policy, memo, estimate);
+    ELSE
+        SELECT * INTO seen FROM pgttl._look_ahead(policy, settings, memo, hears_writes, estimate);
     END IF;
+    memo := seen.memo;
+    standing := seen.standing;
+    poll_every := pgttl._poll_every(policy, settings.poll_every, standing.state = 'needs_index');
+    memo.pass_at := pgttl._pass_time(policy, settings, memo, standing);
+    reviewing := policy.index = 'none' AND memo.review_from IS NOT NULL;
 
-    memo.pass_at := NULL;
-    IF pgttl._can_run(standing) THEN
-        SELECT x.retry_at INTO retry_at FROM pgttl._health AS x WHERE x.policy_id = policy.id;
-        IF coalesce(standing.work_at, retry_at) IS NOT NULL THEN
-            memo.pass_at := pgttl._in_window(settings.run_window, greatest(least(standing.work_at, retry_at),
-                pgttl._not_before(policy.id, settings, memo, standing.work_at), clock_timestamp()));
+    IF memo.floor IS NOT NULL AND standing.took IS NOT NULL THEN
+        memo := pgttl._raise_floor(policy, memo, standing, poll_every, hears_writes);
+        -- A review gives way to a deadline that is about to come, but not for long.
+        IF memo.unread IS NOT NULL AND (memo.pass_at < clock_timestamp() + 3 * pgttl._slice()
+                                        AND memo.sliced_at > clock_timestamp() - interval '250 ms') IS NOT TRUE THEN
+            SELECT * INTO seen FROM pgttl._review(policy, memo, standing, estimate);
+            memo := seen.memo;
+            standing := seen.standing;
+            memo.pass_at := pgttl._pass_time(policy, settings, memo, standing);
+            reviewing := memo.unread IS NOT NULL AND (memo.pass).stretches IS NULL AND standing.took IS NOT NULL;
         END IF;
+        memo := pgttl._aim_pass(memo, standing);
     END IF;
-    memo.writer_wait := CASE WHEN writers <> '{}' THEN
-        CASE WHEN memo.writers = writers THEN least(memo.writer_wait * 2, 0.25) ELSE 0.02 END END;
-    memo.writers := writers;
+    PERFORM pgttl._keep_place(policy, memo, standing, leading_now) WHERE standing.took IS NOT NULL;
+
+    memo.writer_wait := CASE WHEN memo.writers = writers THEN least(memo.writer_wait * 2, 0.25)
+                             WHEN memo.writers IS NOT NULL THEN 0.02 END;
     memo.quiet_until := NULL;
-    look_at := least(
-        clock_timestamp() + make_interval(secs => memo.writer_wait),
-        CASE WHEN standing.state = 'paused' THEN standing.next_deadline
-             WHEN standing.locked THEN clock_timestamp() + interval '500 ms'
-             WHEN standing.state = 'broken' THEN clock_timestamp() + least(settings.retry_after, settings.poll_every)
-             ELSE clock_timestamp()
-                  + pgttl._poll_every(policy, settings.poll_every, standing.state = 'needs_index') END,
-        memo.refresh_at, pgttl._trim(policy.id));
-    step := pgttl._rest(memo, pgttl._seconds_until(least(memo.pass_at - pgttl._head_start(), look_at)));
+    memo.look_at := least(memo.refresh_at, pgttl._trim(policy.id), CASE
+        WHEN reviewing THEN clock_timestamp()
+        WHEN standing.state = 'paused' THEN standing.next_deadline
+        WHEN standing.locked THEN clock_timestamp() + interval '500 ms'
+        WHEN standing.state = 'broken' THEN clock_timestamp() + least(settings.retry_after, settings.poll_every)
+        WHEN memo.floor IS NOT NULL AND standing.took IS NOT NULL THEN memo.review_began + poll_every
+        ELSE clock_timestamp() + poll_every END, 'infinity');
+    step := pgttl._rest_until_work(memo);
     step.standing := standing;
+    step.reviewing := nullif(reviewing, false);
     step.needs_notify := policy.wake = 'notify' AND pgttl._can_run(standing);
 END
 $$;
@@ -209,14 +237,26 @@ $$;
 -- run (begin a pass now). "leading_now" is true for the one driver that listens and sets gates.
 CREATE OR REPLACE FUNCTION pgttl._choose_step(
     policy pgttl._policies, settings pgttl._settings, INOUT memo pgttl._memo, cause text, leading_now boolean,
-    OUT kind text, OUT wait double precision
+    written int8multirange, OUT kind text, OUT wait double precision
 )
 LANGUAGE plpgsql AS $$
 DECLARE
     moment CONSTANT timestamptz := clock_timestamp();
+    is_stream CONSTANT boolean := memo.quiet_until IS NOT NULL OR memo.heard_at > moment - interval '50 ms';
 BEGIN
     kind := 'rest';
     wait := 0;
+    IF memo.revision IS DISTINCT FROM policy.revision THEN
+        memo.revision := policy.revision;
+        memo.floor := NULL;
+        memo.unread := NULL;
+        memo.breaks := NULL;
+        memo.review_from := NULL;
+    END IF;
+    memo := pgttl._add_unread(memo, written);
+    IF cause <> 'timer' OR written IS NOT NULL THEN
+        memo.look_at := NULL;
+    END IF;
     IF cause = 'run' THEN
         memo.in_pass := true;
         memo.pass := NULL;
@@ -229,6 +269,8 @@ BEGIN
         memo.ready_at := NULL;
         memo.ended_at := NULL;
         memo.quiet_until := NULL;
+        memo.review_began := NULL;
+        memo.gate := NULL;
         PERFORM pgttl._set_gate(policy.id, NULL) WHERE leading_now;  -- so that the next arming takes a barrier
     END IF;
 
@@ -246,16 +288,19 @@ BEGIN
         IF cause IN ('timer', 'run') AND (memo.ready_at > moment) IS NOT TRUE THEN
             kind := 'batch';
         ELSIF cause = 'write' THEN
-            PERFORM pgttl._set_gate(policy.id, NULL);
+            memo := pgttl._disarm(policy, memo, CASE WHEN is_stream THEN written END);
+            memo.heard_at := CASE WHEN memo.floor IS NULL THEN memo.heard_at ELSE moment END;
         END IF;
         wait := coalesce(pgttl._seconds_until(memo.ready_at), 0);
-    ELSIF cause = 'write' AND (settings.notify_window > '0' OR memo.quiet_until IS NOT NULL
-                               OR memo.heard_at > moment - interval '50 ms') THEN
+    ELSIF cause = 'write' AND (settings.notify_window > '0' OR is_stream) THEN
         -- Without this rest, a table that is usually empty in scope would notify on every write.
-        PERFORM pgttl._set_gate(policy.id, NULL);
+        memo := pgttl._disarm(policy, memo, CASE WHEN memo.quiet_until IS NOT NULL THEN written END);
         memo.quiet_until := coalesce(memo.quiet_until, moment + greatest(settings.notify_window, '50 ms'));
         memo.heard_at := memo.quiet_until;
         wait := pgttl._seconds_until(least(memo.quiet_until, memo.pass_at));
+    ELSIF memo.look_at > moment AND pgttl._writers_remain(policy, memo) THEN
+        memo.writer_wait := least(memo.writer_wait * 2, 0.25);
+        wait := (pgttl._rest_until_work(memo)).wait;
     ELSE
         memo.heard_at := CASE cause WHEN 'write' THEN moment ELSE memo.heard_at END;
         kind := 'look';

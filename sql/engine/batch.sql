@@ -41,8 +41,10 @@ BEGIN
         WHEN outcome.timed_out THEN greatest(1, picked.row_count / 4)
         ELSE pgttl._next_size(cursor.size, greatest(outcome.handled, outcome.settled::integer),
                               clock_timestamp() - began, outcome.handled = cursor.size) END);
-    IF picked.row_count < most AND NOT picked.is_last THEN
+    IF picked.row_count < most AND NOT picked.is_last AND picked.paused_mark IS NULL THEN
         cursor.size := least(cursor.size, 2 * picked.row_count);  -- it was cut by bytes
+    ELSIF outcome.handled = picked.row_count AND cursor.sweep_leaves[1] IS NULL THEN
+        outcome.paused_at := pgttl._notch(context.policy, picked.paused_mark);
     END IF;
     cursor := pgttl._move_on(context, cursor, picked, outcome.handled,
                              outcome.handled = picked.row_count AND picked.is_last);

@@ -1,12 +1,12 @@
 -- Opening a policy: its table, its rules and its action, put together.
 
-CREATE OR REPLACE FUNCTION pgttl._make_context(policy pgttl._policies, relation regclass)
+CREATE OR REPLACE FUNCTION pgttl._make_context(policy pgttl._policies, relation regclass, members oid[] DEFAULT NULL)
 RETURNS pgttl._context LANGUAGE plpgsql AS $$
 DECLARE
     context pgttl._context;
 BEGIN
     context.policy := policy;
-    context.target := pgttl._describe(policy, relation);
+    context.target := pgttl._describe(policy, relation, members);
     context.due := pgttl._rules_of(policy);
     context := pgttl._prepare_action(context);
     IF (context.due).guard IS NOT NULL THEN
@@ -27,23 +27,28 @@ BEGIN
 END
 $$;
 
--- Locks the tables first, so that what is checked here holds until the transaction ends.
-CREATE OR REPLACE FUNCTION pgttl._open(policy pgttl._policies, lock_mode text)
+-- Locks the tables first, so that what is checked here holds until the transaction ends. With a
+-- stretch, it may open only the partitions that hold it.
+CREATE OR REPLACE FUNCTION pgttl._open(policy pgttl._policies, lock_mode text, stretch int8range DEFAULT NULL)
 RETURNS pgttl._context LANGUAGE plpgsql AS $$
 DECLARE
-    by_leaf CONSTANT boolean := lock_mode = 'ROW EXCLUSIVE' AND (
-        SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = pgttl._relation(policy.home, policy.id));
-    relation CONSTANT regclass := pgttl._lock_own_table(
-        policy, CASE WHEN by_leaf THEN 'ACCESS SHARE' ELSE lock_mode END);
-    busy CONSTANT oid[] := CASE WHEN by_leaf THEN pgttl._lock_free_leaves(relation) END;
+    relation regclass := pgttl._relation(policy.home, policy.id);
+    is_tree CONSTANT boolean := (SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = relation);
+    by_leaf CONSTANT boolean := is_tree AND lock_mode = 'ROW EXCLUSIVE';
+    in_part CONSTANT boolean := coalesce(is_tree, false) AND stretch IS NOT NULL AND pgttl._is_crowded(policy, relation);
+    members oid[];
+    busy oid[];
     context pgttl._context;
 BEGIN
+    relation := pgttl._lock_own_table(policy, CASE WHEN by_leaf THEN 'ACCESS SHARE' ELSE lock_mode END, in_part);
+    members := CASE WHEN in_part THEN pgttl._members_within(policy, relation, stretch) END;
+    busy := CASE WHEN by_leaf THEN pgttl._lock_free_leaves(relation, members) END;
     IF policy.bindings <> '[]' THEN
         PERFORM pgttl._lock_bound_tables(policy);
         PERFORM pgttl._broken(policy, pgttl._binding_fault(policy));
     END IF;
-    context := pgttl._make_context(policy, relation);
-    IF busy IS NOT NULL AND NOT (context.target).direct THEN
+    context := pgttl._make_context(policy, relation, members);
+    IF (busy IS NOT NULL OR (by_leaf AND in_part)) AND NOT (context.target).direct THEN
         RETURN pgttl._make_context(policy, pgttl._lock_own_table(policy, lock_mode));  -- the root needs them all
     END IF;
     context.target.busy := busy;

@@ -36,12 +36,15 @@ LANGUAGE plpgsql AS $$
 DECLARE
     percent CONSTANT numeric := least(100, 1e4 / greatest(blocks, 1));
 BEGIN
+    IF leaf IS NOT NULL THEN
+        context.stretch := NULL;  -- a sweep takes the whole leaf
+    END IF;
     SELECT x.due * 100 / percent, x.seen * 100 / percent, x.times INTO lapsed, total, breaks
     FROM pgttl._query(pgttl._statement(context, $sql$
         SELECT count(due_at), count(*), array_agg(due_at) FILTER (WHERE due_at IS NOT NULL AND place % $5 = 0)
         FROM (SELECT due_at, row_number() OVER (ORDER BY due_at) AS place
-              FROM (SELECT CASE WHEN {lapsed} THEN {due_at} END FROM {table} TABLESAMPLE SYSTEM ({percent}){and_path})
-                  AS x (due_at)) AS y$sql$, jsonb_build_object('percent', percent), leaf
+              FROM (SELECT CASE WHEN {lapsed} THEN {due_at} END FROM {table} TABLESAMPLE SYSTEM ({percent}){and_path}
+                    WHERE true{within}) AS x (due_at)) AS y$sql$, jsonb_build_object('percent', percent), leaf
     ), context.moment, most => ceil(300 * percent)::integer) AS x (due bigint, seen bigint, times timestamptz[]);
 END
 $$;
@@ -136,7 +139,9 @@ BEGIN
         read_to := pgttl._sweep_limit(cursor);
         cursor.sweep_span := CASE WHEN handled > 100 AND NOT at_end THEN least(4096, 1 + 0.9 * cursor.size
             * (pgttl._block(picked.tids[handled]) - pgttl._block(picked.tids[1])) / handled) END;
-        IF NOT at_end THEN
+        IF picked.paused_tid IS NOT NULL AND handled = picked.row_count THEN
+            cursor.sweep_tid := pgttl._next_place(picked.paused_tid, -1);
+        ELSIF NOT at_end THEN
             cursor.sweep_tid := coalesce(picked.tids[handled], cursor.sweep_tid);
         ELSIF read_to < cursor.sweep_ends[1] THEN
             cursor.sweep_tid := format('(%s,0)', read_to)::tid;

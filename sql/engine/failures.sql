@@ -76,6 +76,7 @@ BEGIN
     IF listed = '{}' THEN
         RETURN;
     ELSIF (context.action).takes_partitions THEN
+        context.target.members := NULL;
         remaining := ARRAY(SELECT x.locator FROM pgttl._partitions(context.policy, context.target) AS x
                            WHERE x.due_at <= context.moment);
     ELSE

@@ -1,69 +1,89 @@
--- A look: when is there work next? It changes nothing.
+-- A look: when is there work next? It changes nothing. Given a slice of time, it pauses when that is
+-- up, and says where the next look should go on.
 
 CREATE TYPE pgttl._sight AS (
     needs_index boolean,
-    work_at timestamptz,    -- a deadline, or the end of a failing row's back-off
+    due_at timestamptz,     -- of the first eligible row, if it came to one
+    notch bigint,           -- of that row, or of the pause; NULL if it read to the end
+    paused boolean,
+    retry_at timestamptz,   -- the end of a failing row's back-off
+    took interval,          -- reading the table
     due_estimate bigint,
     lockers xid []          -- with the estimate: who last locked or changed the first due rows
 );
 
--- The first eligible row's due time, with no lower bound: a bound kept between passes would hide
--- backdated rows. Index-only scans are off since the visibility map would cost a third buffer.
-CREATE OR REPLACE FUNCTION pgttl._first_due(context pgttl._context)
-RETURNS timestamptz LANGUAGE plpgsql
+-- Index-only scans are off since the visibility map would cost a third buffer.
+CREATE OR REPLACE FUNCTION pgttl._first_due(context pgttl._context, OUT sight pgttl._sight)
+LANGUAGE plpgsql
 SET enable_sort = off SET enable_bitmapscan = off SET enable_indexonlyscan = off
 SET max_parallel_workers_per_gather = 0 AS $$
 DECLARE
-    conditions CONSTANT text := pgttl._position_sql(
-        context, (context.progress).overflow_mark, (context.progress).overflow_locator) || pgttl._eligible_sql(context);
     first_row record;
 BEGIN
-    SELECT * INTO first_row FROM pgttl._query(pgttl._first_sql(context, conditions), locators => context.skipped)
-        AS x (mark text, due_at timestamptz);
-    IF isfinite(first_row.due_at) AND NOT (context.due).keeps_order THEN
-        RETURN (SELECT least(first_row.due_at, x.due_at) FROM pgttl._query(
-            pgttl._sooner_sql(context, first_row.mark, conditions), first_row.due_at, locators => context.skipped
-        ) AS x (due_at timestamptz));
+    SELECT * INTO first_row FROM pgttl._query(pgttl._first_sql(context), locators => context.skipped)
+        AS x (mark text, due_at timestamptz, paused boolean);
+    sight.notch := pgttl._notch(context.policy, first_row.mark);
+    sight.paused := first_row.paused;
+    IF first_row.paused THEN
+        RETURN;
     END IF;
-    RETURN nullif(first_row.due_at, 'infinity');
+    sight.due_at := nullif(first_row.due_at, 'infinity');
+    IF isfinite(first_row.due_at) AND NOT (context.due).keeps_order THEN
+        SELECT least(first_row.due_at, x.due_at) INTO sight.due_at FROM pgttl._query(
+            pgttl._sooner_sql(context, first_row.mark), first_row.due_at, locators => context.skipped
+        ) AS x (due_at timestamptz);
+    END IF;
 EXCEPTION WHEN OTHERS THEN
     IF (context.due).guard IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
         RAISE;
     END IF;
-    RETURN pgttl._first_due(pgttl._without_guard(context));  -- a pass will isolate the row that it fails on
+    sight := pgttl._first_due(pgttl._without_guard(context));  -- a pass will isolate the row that it fails on
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._next_work(context pgttl._context)
-RETURNS timestamptz LANGUAGE plpgsql AS $$
+-- With no index a look reads the heap, and gives the earliest row so far even when it pauses. In
+-- place of a notch it has the leaf's place in the upper 32 bits, and the block in the lower.
+CREATE OR REPLACE FUNCTION pgttl._earliest_due(context pgttl._context, place bigint, OUT sight pgttl._sight)
+LANGUAGE plpgsql AS $$
 DECLARE
-    policy CONSTANT pgttl._policies := context.policy;
-    retry timestamptz;
+    leaves CONSTANT oid[] := (context.target).leaves;
+    stop_at CONSTANT timestamptz := clock_timestamp() + context.slice;
+    leaf oid;
+    block bigint;
+    span integer := CASE WHEN (context.due).guard IS NULL THEN 256 ELSE 1 END;
 BEGIN
-    context.progress := pgttl._progress_of(policy);
-    SELECT coalesce(array_agg(f.locator), '{}'), min(f.retry_at) INTO context.skipped, retry
-    FROM pgttl._own_failures AS f WHERE f.policy_id = policy.id;
-    IF (context.action).takes_partitions THEN
-        RETURN least(retry, (SELECT min(x.due_at) FROM pgttl._partitions(policy, context.target) AS x
-                             WHERE x.locator <> ALL (context.skipped)));
-    ELSIF (context.progress).overflow_rows > 0 THEN
-        retry := coalesce((context.progress).overflow_until, clock_timestamp());
-        IF policy.index = 'none' THEN
-            RETURN retry;
+    WHILE place >> 32 < cardinality(leaves) LOOP
+        leaf := leaves[(place >> 32) + 1];
+        block := place & 4294967295;
+        SELECT least(sight.due_at, nullif(x.due_at, 'infinity')) INTO sight.due_at FROM pgttl._query(
+            pgttl._earliest_sql(context, leaf), NULL, leaf,
+            ARRAY[format('(%s,0)', block), format('(%s,0)', block + span)]::tid[], context.skipped
+        ) AS x (due_at timestamptz);
+        place := CASE WHEN block + span < pgttl._blocks(ARRAY[leaf]) THEN place + span
+                      ELSE place - block + (1::bigint << 32) END;
+        span := least(span * 2, 256);
+        IF clock_timestamp() > stop_at AND place >> 32 < cardinality(leaves) THEN
+            sight.paused := true;
+            sight.notch := place;
+            RETURN;
         END IF;
+    END LOOP;
+EXCEPTION WHEN OTHERS THEN
+    IF (context.due).guard IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
+        RAISE;
     END IF;
-    RETURN least(retry, pgttl._first_due(context));
+    sight := pgttl._earliest_due(pgttl._without_guard(context), place);
 END
 $$;
 
--- Exact up to 10,000 rows, and sampled above that.
+-- Exact up to 10,000 rows, and sampled above that. Behind many held rows it is what a slice finds.
 CREATE OR REPLACE FUNCTION pgttl._due_estimate(context pgttl._context)
 RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     counted bigint;
 BEGIN
-    context.moment := clock_timestamp();
     IF (context.action).takes_partitions THEN
+        context.target.members := NULL;
         RETURN (SELECT count(*) FROM pgttl._partitions(context.policy, context.target) AS x
                 WHERE x.due_at <= context.moment);
     END IF;
@@ -84,22 +104,94 @@ BEGIN
         RETURN NULL;
     END IF;
     picked := pgttl._pick(context, NULL, 10);
-    RETURN (SELECT x.lockers FROM pgttl._query(pgttl._statement(context,
-        'SELECT array_agg(xmax) FROM {from} WHERE ctid = ANY ($3) AND CASE WHEN {lapsed} THEN true ELSE false END'
+    RETURN (SELECT x.lockers FROM pgttl._query(pgttl._statement(context, $sql$SELECT array_agg(xmax) FROM {from}
+        WHERE ctid = ANY ($3){within} AND CASE WHEN {lapsed} THEN true ELSE false END$sql$
     ), context.moment, tids => picked.tids) AS x (lockers xid[]));
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._look(policy pgttl._policies, estimate boolean, OUT sight pgttl._sight)
+-- Counts what is due in the stretch, failing rows too.
+CREATE OR REPLACE FUNCTION pgttl._count_due(context pgttl._context, sight pgttl._sight)
+RETURNS pgttl._sight LANGUAGE plpgsql AS $$
+BEGIN
+    context.moment := clock_timestamp();
+    sight.due_estimate := 0;
+    IF sight.due_at <= context.moment OR sight.retry_at IS NOT NULL THEN
+        context.skipped := NULL;
+        context.slice := context.slice * 2;
+        sight.due_estimate := pgttl._due_estimate(context);
+        sight.lockers := CASE WHEN sight.due_estimate > 0 THEN pgttl._lockers(context) END;
+    END IF;
+    RETURN sight;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._look_within(context pgttl._context, OUT sight pgttl._sight)
 LANGUAGE plpgsql AS $$
 DECLARE
-    context CONSTANT pgttl._context := pgttl._open(policy, 'ACCESS SHARE');
+    policy CONSTANT pgttl._policies := context.policy;
+    retry_at timestamptz;
+    began timestamptz;
 BEGIN
-    sight.needs_index := pgttl._needs_index(context);
-    IF NOT sight.needs_index THEN
-        sight.work_at := pgttl._next_work(context);
-        sight.due_estimate := CASE WHEN estimate THEN pgttl._due_estimate(context) END;
-        sight.lockers := CASE WHEN sight.due_estimate > 0 THEN pgttl._lockers(context) END;
+    context.progress := pgttl._progress_of(policy);
+    SELECT coalesce(array_agg(f.locator), '{}'), min(f.retry_at) INTO context.skipped, retry_at
+    FROM pgttl._own_failures AS f WHERE f.policy_id = policy.id;
+    began := clock_timestamp();
+    IF (context.progress).overflow_rows > 0 THEN
+        retry_at := coalesce((context.progress).overflow_until, began);
+    END IF;
+    IF (context.action).takes_partitions THEN
+        SELECT min(x.due_at) INTO sight.due_at FROM pgttl._partitions(policy, context.target) AS x
+        WHERE x.locator <> ALL (context.skipped);
+    ELSIF policy.index <> 'none' THEN
+        sight := pgttl._first_due(context);
+    ELSIF (context.progress).overflow_rows = 0 THEN
+        sight := CASE WHEN context.slice IS NULL THEN pgttl._first_due(context)
+                      ELSE pgttl._earliest_due(context, coalesce(lower(context.stretch), 0)) END;
+    END IF;
+    sight.retry_at := retry_at;
+    -- On Citus the time is the network's, and reading less would not save it.
+    sight.took := CASE WHEN (context.target).has_places THEN clock_timestamp() - began ELSE '0' END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._look(
+    policy pgttl._policies, stretch int8range, slice interval, estimate boolean, OUT sight pgttl._sight
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    parts CONSTANT int8range[] := CASE WHEN pgttl._has_order(policy) THEN pgttl._cut(policy, stretch)
+                                       ELSE ARRAY[stretch] END;
+    began CONSTANT timestamptz := clock_timestamp();
+    context pgttl._context;
+    is_over boolean;
+BEGIN
+    FOR place IN 1..cardinality(parts) LOOP
+        BEGIN
+            context := pgttl._open(policy, 'ACCESS SHARE', CASE WHEN pgttl._has_order(policy) THEN parts[place] END);
+            context.stretch := parts[place];
+            context.slice := slice;
+            IF pgttl._needs_index(context) THEN
+                sight.needs_index := true;
+                RETURN;
+            END IF;
+            sight := pgttl._look_within(context);
+            is_over := place = cardinality(parts) OR sight.notch IS NOT NULL OR sight.due_at IS NOT NULL;
+            IF NOT is_over AND clock_timestamp() > began + slice AND NOT (context.action).takes_partitions THEN
+                sight.paused := true;
+                sight.notch := upper(parts[place]);
+            END IF;
+            EXIT WHEN is_over OR sight.paused;
+            RAISE SQLSTATE 'TT000';  -- lets go of these partitions' locks
+        EXCEPTION WHEN SQLSTATE 'TT000' THEN
+            NULL;
+        END;
+    END LOOP;
+    IF cardinality(parts) > 1 THEN
+        sight.took := clock_timestamp() - began;
+    END IF;
+    IF estimate THEN
+        sight := pgttl._count_due(context, sight);
     END IF;
 END
 $$;

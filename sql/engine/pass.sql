@@ -2,12 +2,53 @@
 --
 --     _begin_batch, _batch, _end_batch, _count_batch
 --
--- A pass that is "durable" stores its cursor, and the next one goes on from there.
+-- A pass walks its stretches in turn, each from its start. If it is cut short, the next one goes on
+-- in the stretch that it had reached; and if it is "durable", at its very cursor.
 
-CREATE OR REPLACE FUNCTION pgttl._begin_pass(INOUT context pgttl._context, durable boolean, OUT pass pgttl._pass)
+-- How long a look or a pick may judge held rows for, before the other policies have their turn.
+CREATE OR REPLACE FUNCTION pgttl._slice()
+RETURNS interval LANGUAGE sql IMMUTABLE
+RETURN interval '20 ms';
+
+-- Gives a pass that is about to begin its stretches, which say what of the table to open.
+CREATE OR REPLACE FUNCTION pgttl._plan_pass(policy pgttl._policies, pass pgttl._pass)
+RETURNS pgttl._pass LANGUAGE plpgsql AS $$
+DECLARE
+    given int8range[] := pass.stretches;
+    walk_from bigint;
+    stretch int8range;
+BEGIN
+    IF pass.revision = policy.revision THEN
+        RETURN pass;
+    ELSIF given IS NULL OR pass.revision IS NOT NULL THEN
+        walk_from := CASE WHEN policy.index <> 'none' THEN (pgttl._progress_of(policy)).walk_from END;
+        given := ARRAY[int8range(walk_from, NULL)]
+            || CASE WHEN walk_from IS NOT NULL THEN ARRAY[int8range(NULL, walk_from)] END;
+        pass.floor := NULL;
+    END IF;
+    pass.stretches := NULL;
+    FOREACH stretch IN ARRAY given LOOP
+        pass.stretches := pass.stretches || CASE WHEN NOT pgttl._has_order(policy) THEN ARRAY[stretch]
+            ELSE pgttl._cut(policy, stretch, until => pgttl._gate_value(policy, clock_timestamp())) END;
+    END LOOP;
+    RETURN pass;
+END
+$$;
+
+-- The marks that the next batch can meet; NULL for any.
+CREATE OR REPLACE FUNCTION pgttl._reach(policy pgttl._policies, pass pgttl._pass)
+RETURNS int8range LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE WHEN pgttl._has_order(policy) THEN
+        pass.stretches[1] * int8range(NULL, pgttl._gate_value(policy, clock_timestamp() + interval '1 minute')) END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._begin_pass(INOUT context pgttl._context, INOUT pass pgttl._pass, durable boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
     progress pgttl._progress := context.progress;
+    saved pgttl._pass;
 BEGIN
     IF progress.overflow_until <= context.moment THEN
         progress.overflow_rows := 0;
@@ -19,16 +60,20 @@ BEGIN
     context.progress := progress;
     IF durable AND progress.saved_pass
             @> jsonb_build_object('revision', (context.policy).revision, 'build', pgttl._build()) THEN
-        pass := jsonb_populate_record(pass, progress.saved_pass);
+        saved := jsonb_populate_record(saved, progress.saved_pass);
+    END IF;
+    IF saved.stretches[1] = pass.stretches[1] THEN
+        pass.cursor := saved.cursor;
+        pass.rewinds := saved.rewinds;
         pass.cursor.is_final := false;
     ELSE
-        pass.revision := (context.policy).revision;
-        pass.build := pgttl._build();
         pass.cursor := pgttl._first_cursor(context);
         IF (context.policy).index = 'none' THEN
             context.progress.overflow_rows := 0;  -- a sweep meets every failing row again
         END IF;
     END IF;
+    pass.revision := (context.policy).revision;
+    pass.build := pgttl._build();
     pass.cursor.done := false;
     pass.began := context.moment;
     pass.batches := 0;
@@ -78,10 +123,17 @@ BEGIN
     END IF;
     context.moment := coalesce(fixed_now, clock_timestamp());
     IF pass.revision IS DISTINCT FROM policy.revision THEN
-        begun := pgttl._begin_pass(context, durable);
+        begun := pgttl._begin_pass(context, pass, durable);
         context := begun.context;
         pass := begun.pass;
     END IF;
+    IF pass.rewinds THEN
+        pass.rewinds := false;
+        pass.cursor.is_final := policy.index = 'none';
+        pass.cursor := pgttl._rewind(context, pass.cursor);
+    END IF;
+    context.stretch := pass.stretches[1];
+    context.slice := pgttl._slice();
     context.skipped := pgttl._failing(policy, pass.began);
     context.settled_before := pass.settled;
     PERFORM pgttl._share_lock_timeout(context.target);
@@ -104,6 +156,12 @@ DECLARE
 BEGIN
     PERFORM pgttl._forget_failures(context);
     progress.last_pass_at := clock_timestamp();
+    IF pass.floor IS NULL AND (context.policy).index <> 'none' THEN
+        progress.walk_from := NULL;
+        IF pass.locked = 0 AND (context.settings).max_rows_per_pass IS NULL THEN
+            progress.floor := CASE WHEN pass.has_paused THEN pgttl._gate_value(context.policy, pass.began) END;
+        END IF;
+    END IF;
     IF progress.overflow_rows = 0 THEN
         progress.overflow_count := 0;
     ELSIF progress.overflow_until IS NULL THEN
@@ -124,6 +182,25 @@ BEGIN
 END
 $$;
 
+-- Goes on to the rest of a stretch in which a pick has paused, or else to the next stretch. A walk
+-- below the floor lets the front in at each pause, so that held rows make no new deadline late.
+CREATE OR REPLACE FUNCTION pgttl._next_stretch(pass pgttl._pass, paused_at bigint)
+RETURNS pgttl._pass LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    stretch CONSTANT int8range := pass.stretches[1];
+BEGIN
+    pass.stretches := pass.stretches[2:];
+    IF paused_at IS NOT NULL THEN
+        pass.has_paused := true;
+        pass.stretches := CASE WHEN upper(stretch) <= pass.floor THEN pass.stretches[cardinality(pass.stretches):] END
+            || ARRAY[stretch * int8range(least(paused_at, upper(stretch) - 1), NULL)] || pass.stretches;
+    END IF;
+    pass.rewinds := true;
+    pass.cursor.done := false;
+    RETURN pass;
+END
+$$;
+
 -- Adds a batch's outcome to its pass, and stores the progress.
 CREATE OR REPLACE FUNCTION pgttl._count_batch(
     context pgttl._context, pass pgttl._pass, outcome pgttl._outcome, durable boolean
@@ -131,6 +208,7 @@ CREATE OR REPLACE FUNCTION pgttl._count_batch(
 RETURNS pgttl._pass LANGUAGE plpgsql AS $$
 DECLARE
     cursor CONSTANT pgttl._cursor := outcome.cursor;
+    is_capped CONSTANT boolean := coalesce(pass.settled + outcome.settled >= (context.settings).max_rows_per_pass, false);
     progress pgttl._progress := pgttl._add_overflow(context.progress, outcome);
 BEGIN
     pass.cursor := cursor;
@@ -139,8 +217,20 @@ BEGIN
     pass.failed := pass.failed + outcome.failed;
     pass.locked := pass.locked + outcome.locked;
     pass.conflicts := 0;
+    IF cardinality(cursor.breaks) > coalesce(cardinality(pass.breaks), 0) THEN
+        pass.breaks := cursor.breaks;
+    END IF;
+    IF (cursor.done OR is_capped) AND (context.target).busy IS NOT NULL THEN
+        pass.locked := pass.locked + pgttl._count_busy(context);
+    END IF;
+    IF NOT is_capped AND (outcome.paused_at IS NOT NULL OR (cursor.done AND cardinality(pass.stretches) > 1)) THEN
+        pass := pgttl._next_stretch(pass, outcome.paused_at);
+        IF pass.floor IS NULL AND (context.policy).index <> 'none' THEN
+            progress.walk_from := lower(pass.stretches[1]);
+        END IF;
+    END IF;
     IF durable THEN
-        progress.saved_pass := CASE WHEN NOT cursor.done THEN to_jsonb(pass) END;
+        progress.saved_pass := CASE WHEN NOT (pass.cursor).done THEN to_jsonb(pass) END;
     END IF;
     progress.slow_batch_size := CASE WHEN cursor.size < 100 THEN cursor.size END;
     -- A look can overrun on rows that are not due yet, so a batch that found none proves nothing.
@@ -150,13 +240,10 @@ BEGIN
     progress.error_sqlstate := NULL;
     progress.error_message := NULL;
     progress.retry_at := NULL;
-    IF cursor.done OR pass.settled >= (context.settings).max_rows_per_pass THEN
+    IF (pass.cursor).done OR is_capped THEN
         pass.cursor.done := true;
-        IF (context.target).busy IS NOT NULL THEN
-            pass.locked := pass.locked + pgttl._count_busy(context);
-        END IF;
         progress := pgttl._end_pass(context, pass, progress);
-    ELSIF pass.batches = 1 AND pass.settled > 0 THEN
+    ELSIF outcome.settled > 0 AND pass.settled = outcome.settled THEN
         progress.last_work_at := pass.began;
     END IF;
     -- A new pass may have changed the progress in its context.

@@ -4,7 +4,7 @@
 CREATE OR REPLACE FUNCTION pgttl._settle_opened(context pgttl._context, fixed_now timestamptz)
 RETURNS bigint LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 DECLARE
-    pass pgttl._pass;
+    pass pgttl._pass := pgttl._plan_pass(context.policy, NULL);
     begun record;
     outcome pgttl._outcome;
 BEGIN

@@ -23,6 +23,8 @@ BEGIN
         'place', target.place_sql, 'locator', target.locator_sql, 'picked', target.picked_sql,
         'scope', coalesce(due.scope, 'true'), 'pending', due.pending, 'lapsed', due.lapsed,
         'free', coalesce(due.guard, 'true'), 'due', pgttl._due_sql(due),
+        'within', CASE WHEN context.stretch <> '(,)' AND (context.policy).index <> 'none'
+                       THEN pgttl._within_sql(context.policy, context.stretch) ELSE '' END,
         'mark', due.mark, 'mark_type', due.mark_type, 'due_at', pgttl._due_at_sql(due, due.mark)) || more);
 END
 $$;
@@ -49,26 +51,71 @@ BEGIN
 END
 $$;
 
--- The first pending row in order: its mark, and when it falls due.
-CREATE OR REPLACE FUNCTION pgttl._first_sql(context pgttl._context, conditions text)
+-- Is there a guard to judge, and only so much time for it?
+CREATE OR REPLACE FUNCTION pgttl._is_sliced(context pgttl._context)
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (context).due.guard IS NOT NULL AND (context).slice IS NOT NULL;
+
+-- "rows" selects its candidates in order, with {verdict} last and {eligible} in its WHERE. The verdict is
+-- true for each that comes out, or NULL once the slice is up. Rows that are not "beyond" are always
+-- judged, so that each slice gets further, and the time counts from the first that is. It is at least as
+-- long as it took to get there, so that a guard with a costly start is not started over and over.
+-- The guard is judged above the merge of partitions, where one cannot use up the time of the others.
+CREATE OR REPLACE FUNCTION pgttl._judged_sql(context pgttl._context, rows text, beyond text, more jsonb)
+RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT pgttl._is_sliced(context) OR beyond IS NULL THEN
+        RETURN pgttl._statement(context, rows, more || jsonb_build_object(
+            'verdict', 'true', 'eligible', pgttl._eligible_sql(context)));
+    END IF;
+    RETURN pgttl._statement(context, $sql$WITH _pgttl_slice (ends) AS MATERIALIZED (
+          SELECT clock_timestamp() + greatest({slice}, clock_timestamp() - {began}::timestamptz))
+      SELECT * FROM ($sql$ || rows || $sql$ OFFSET 0) AS met WHERE _pgttl_verdict IS NOT FALSE$sql$,
+        more || jsonb_build_object(
+            'eligible', '', 'slice', format('%L::interval', context.slice), 'began', quote_literal(clock_timestamp()),
+            'verdict', format('CASE WHEN %s AND clock_timestamp() > (TABLE _pgttl_slice) THEN NULL ELSE true%s END'
+                              ' AS _pgttl_verdict', beyond, pgttl._eligible_sql(context))));
+END
+$$;
+
+-- Past the cap on failures, all reading begins behind the failing rows.
+CREATE OR REPLACE FUNCTION pgttl._past_overflow_sql(context pgttl._context)
+RETURNS text LANGUAGE sql STABLE
+RETURN pgttl._position_sql(context, (context).progress.overflow_mark, (context).progress.overflow_locator);
+
+-- The first eligible pending row in order: its mark, when it falls due, and whether it is unjudged.
+CREATE OR REPLACE FUNCTION pgttl._first_sql(context pgttl._context)
+RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN pgttl._fill($sql$SELECT CAST(mark AS {mark_type})::text AS mark, CAST({due_at} AS timestamptz) AS due_at,
+       verdict IS NULL AS paused
+FROM ({rows} LIMIT 1) AS first (mark, verdict)$sql$, jsonb_build_object(
+        'mark_type', (context.due).mark_type, 'due_at', pgttl._due_at_sql(context.due, 'mark'),
+        'rows', pgttl._judged_sql(context, $sql$SELECT {mark}, {verdict} FROM {from}
+      WHERE {pending}{within}{position}{eligible}
+      ORDER BY 1$sql$, CASE WHEN pgttl._is_sliced(context) AND (context.policy).index <> 'none'
+                            THEN pgttl._beyond_sql(context.policy, lower(context.stretch)) END,
+            jsonb_build_object('position', pgttl._past_overflow_sql(context)))));
+END
+$$;
+
+-- With no index: the earliest eligible row of the leaf $2, between the two ctids in $3.
+CREATE OR REPLACE FUNCTION pgttl._earliest_sql(context pgttl._context, leaf oid)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN pgttl._statement(context,
-        $sql$SELECT CAST(mark AS {mark_type})::text AS mark, CAST({first_due_at} AS timestamptz) AS due_at
-FROM (SELECT {mark} FROM {from}
-      WHERE {pending}{conditions}
-      ORDER BY 1 LIMIT 1) AS first (mark)$sql$,
-        jsonb_build_object('first_due_at', pgttl._due_at_sql(context.due, 'mark'), 'conditions', conditions));
+    RETURN pgttl._statement(context, $sql$SELECT min({due_at}) AS due_at FROM {from}
+WHERE tableoid = $2 AND ctid > $3[1] AND ctid < $3[2] AND CASE WHEN {pending} THEN true{eligible} ELSE false END$sql$,
+        jsonb_build_object('eligible', pgttl._eligible_sql(context)), leaf);
 END
 $$;
 
 -- Where a later mark can fall due sooner: the earliest of those that are due by $1.
-CREATE OR REPLACE FUNCTION pgttl._sooner_sql(context pgttl._context, first_mark text, conditions text)
+CREATE OR REPLACE FUNCTION pgttl._sooner_sql(context pgttl._context, first_mark text)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN pgttl._statement(context, $sql$SELECT min({due_at}) AS due_at FROM {from}
 WHERE {lapsed} AND {mark} > CAST({first} AS {mark_type}){conditions}$sql$,
-        jsonb_build_object('first', quote_literal(first_mark), 'conditions', conditions));
+        jsonb_build_object('first', quote_literal(first_mark), 'conditions', pgttl._eligible_sql(context)));
 END
 $$;
 
@@ -80,53 +127,67 @@ BEGIN
 END
 $$;
 
--- The next candidates of a pass, as a pgttl._picked. It locks nothing. They are oldest first, or in
--- heap order during a sweep; a careful pick also orders rows that share a mark.
-CREATE OR REPLACE FUNCTION pgttl._pick_sql(context pgttl._context, cursor pgttl._cursor)
-RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- The next candidates of a pass: oldest first, or in heap order during a sweep. A careful pick also
+-- orders rows that share a mark.
+CREATE OR REPLACE FUNCTION pgttl._candidates_sql(context pgttl._context, cursor pgttl._cursor)
+RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    candidates text;
-    is_last text := 'count(*) < $5';
-    more jsonb;
+    head CONSTANT text := 'SELECT {place}, {mark}, {tie_breaker}, {weight}, {verdict} FROM ';
+    start_at CONSTANT tid := coalesce(cursor.sweep_tid, format('(%s,0)', coalesce(cursor.sweep_starts[1], 0))::tid);
+    more CONSTANT jsonb := jsonb_build_object(
+        'weight', coalesce(context.weight_sql, '0'),
+        'tie_breaker', CASE WHEN cursor.careful THEN (context.target).locator_sql ELSE 'NULL::text' END);
 BEGIN
     IF cursor.sweep_leaves[1] IS NOT NULL THEN
-        candidates := $sql$ONLY {leaf} AS {row}{and_path}
+        RETURN pgttl._judged_sql(context, head || $sql$ONLY {leaf} AS {row}{and_path}
       WHERE ctid > {start}::tid AND ctid < '({end},0)'::tid
-        AND CASE WHEN {lapsed} THEN true{eligible} ELSE false END$sql$;
-        more := jsonb_build_object(
-            'leaf', cursor.sweep_leaves[1]::regclass::text, 'end', pgttl._sweep_limit(cursor),
-            'start', quote_literal(coalesce(cursor.sweep_tid::text, format('(%s,0)', cursor.sweep_starts[1]))));
-    ELSE
-        candidates := $sql${from}
-      WHERE {lapsed}{position}{eligible}
-      ORDER BY {order}$sql$;
-        more := jsonb_build_object('position', pgttl._position_sql(context, cursor.mark, cursor.locator),
-                                   'order', CASE WHEN cursor.careful THEN '3, 4' ELSE '3' END);
+        AND CASE WHEN {lapsed} THEN true{eligible} ELSE false END$sql$,
+            format('ctid > %L::tid', pgttl._next_place(start_at, 1)), more || jsonb_build_object(
+                'leaf', cursor.sweep_leaves[1]::regclass::text, 'start', quote_literal(start_at),
+                'end', pgttl._sweep_limit(cursor)));
     END IF;
-    IF context.weight_sql IS NULL THEN
-        candidates := '(SELECT {place}, {mark}, {tie_breaker} FROM ' || candidates || $sql$
-      LIMIT $5) AS candidates (leaf, tid, mark, locator)$sql$;
-    ELSE
+    RETURN pgttl._judged_sql(context, head || $sql${from}
+      WHERE {lapsed}{within}{position}{eligible}
+      ORDER BY {order}$sql$,
+        CASE WHEN pgttl._is_sliced(context) AND (context.policy).index <> 'none' THEN pgttl._beyond_sql(
+            context.policy, greatest(lower(context.stretch), pgttl._notch(context.policy, cursor.mark))) END,
+        more || jsonb_build_object('position', pgttl._position_sql(context, cursor.mark, cursor.locator),
+                                   'order', CASE WHEN cursor.careful THEN '3, 4' ELSE '3' END));
+END
+$$;
+
+-- Those candidates as a pgttl._picked. It locks nothing.
+CREATE OR REPLACE FUNCTION pgttl._pick_sql(context pgttl._context, cursor pgttl._cursor)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    judged CONSTANT text := CASE WHEN pgttl._is_sliced(context) THEN ' FILTER (WHERE verdict)' ELSE '' END;
+    candidates text := $sql$({candidates}
+      LIMIT $5) AS candidates (leaf, tid, mark, locator, weight, verdict)$sql$;
+    is_last text := 'count(*) < $5 AND count(verdict) = count(*)';
+BEGIN
+    IF context.weight_sql IS NOT NULL THEN
         -- The first rows, up to 8 MB of them; the very first whatever it weighs.
         is_last := is_last || ' AND count(*) = coalesce(max(offered), 0)';
         candidates := $sql$(SELECT *, count(*) OVER () AS offered, row_number() OVER running AS place,
              sum(weight) OVER running AS bytes
-      FROM (SELECT {place}, {mark}, {tie_breaker}, {weight} FROM $sql$ || candidates || $sql$
-      LIMIT $5) AS offered (leaf, tid, mark, locator, weight)
-      WINDOW running AS (ROWS UNBOUNDED PRECEDING)) AS candidates
+      FROM $sql$ || candidates || $sql$
+      WINDOW running AS (ROWS UNBOUNDED PRECEDING)) AS weighed
 WHERE place = 1 OR bytes <= 8388608$sql$;
     END IF;
-    RETURN pgttl._statement(context, $sql$SELECT count(*)::integer, {leaves}, array_agg(tid), {positions},
-       CAST(CASE WHEN {is_last} THEN {cutoff} ELSE max(mark) END AS {mark_type})::text, {oldest}, {is_last}
-FROM $sql$ || candidates, more || jsonb_build_object(
-        'is_last', is_last, 'weight', context.weight_sql,
-        'eligible', pgttl._eligible_sql(context), 'cutoff', (context.due).cutoff,
+    RETURN pgttl._fill($sql$SELECT count(verdict)::integer, {leaves}, array_agg(tid){judged}, {positions},
+       CAST(CASE WHEN {is_last} THEN {cutoff} ELSE max(mark){judged} END AS {mark_type})::text, {oldest},
+       {is_last}, {pause}
+FROM $sql$ || candidates, jsonb_build_object(
+        'candidates', pgttl._candidates_sql(context, cursor), 'judged', judged, 'is_last', is_last,
+        'cutoff', (context.due).cutoff, 'mark_type', (context.due).mark_type,
         'oldest', pgttl._due_at_sql(context.due, 'min(mark)'),
-        'leaves', CASE WHEN (context.target).has_children THEN 'array_agg(leaf)' ELSE 'NULL::oid[]' END,
-        'tie_breaker', CASE WHEN cursor.careful THEN (context.target).locator_sql ELSE 'NULL::text' END,
+        'leaves', CASE WHEN (context.target).has_children THEN 'array_agg(leaf)' || judged ELSE 'NULL::oid[]' END,
         'positions', CASE WHEN cursor.careful
-            THEN format('array_agg(CAST(mark AS %s)::text), array_agg(locator)', (context.due).mark_type)
-            ELSE 'NULL::text[], NULL::text[]' END));
+            THEN format('array_agg(CAST(mark AS %s)::text)%2$s, array_agg(locator)%2$s', (context.due).mark_type, judged)
+            ELSE 'NULL::text[], NULL::text[]' END,
+        'pause', CASE WHEN judged = '' THEN 'NULL::text, NULL::tid' ELSE format(
+            'CAST(min(mark) %1$s AS %2$s)::text, min(tid) %1$s', 'FILTER (WHERE verdict IS NULL)',
+            (context.due).mark_type) END));
 END
 $$;
 

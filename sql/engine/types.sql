@@ -29,6 +29,11 @@ CREATE TYPE pgttl._pass AS (
     failed bigint,
     locked bigint,
     conflicts integer,      -- batches in a row that gave way to a lock
+    stretches int8range [], -- still to be walked. The cursor is in the first
+    rewinds boolean,        -- that one is new, and the cursor must go to its start
+    floor bigint,           -- the driver's, if it chose the stretches
+    has_paused boolean,
+    breaks timestamptz [],  -- the cursor's, kept for the driver
     cursor pgttl._cursor
 );
 
@@ -41,7 +46,9 @@ CREATE TYPE pgttl._picked AS (
     locators text [],
     last_mark text,
     oldest timestamptz,
-    is_last boolean         -- there is no candidate behind them
+    is_last boolean,        -- there is no candidate behind them
+    paused_mark text,       -- the first row that there was no time to judge
+    paused_tid tid
 );
 
 -- What was done to one table. keys and data are JSON values joined by commas.
@@ -75,6 +82,7 @@ CREATE TYPE pgttl._outcome AS (
     overflow_rows bigint,
     overflow_mark text,
     overflow_locator text,
+    paused_at bigint,       -- the notch from which the rest of the stretch is still to be walked
     cursor pgttl._cursor    -- where the next batch goes on
 );
 

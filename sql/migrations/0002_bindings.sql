@@ -14,6 +14,14 @@ ADD trigger_hash text,
 -- When a wait was set tells whether the clock has been put back since.
 ADD paused_at timestamptz;
 
+-- Where costly looks have got to. See driver/floor.sql.
+ALTER TABLE pgttl._progress
+ADD floor bigint,
+ADD walk_from bigint,
+-- Status shows a slow look's last result, and does not make another.
+ADD slow_look boolean NOT NULL DEFAULT FALSE,
+ADD work_at timestamptz;
+
 -- When the leader will act next.
 ALTER SEQUENCE pgttl._promise RENAME TO _alarm;
 

@@ -25,7 +25,7 @@ SET enable_sort = off SET enable_seqscan = off SET enable_bitmapscan = off
 SET enable_indexonlyscan = off SET max_parallel_workers_per_gather = 0 AS $$
 BEGIN
     RETURN jsonb_build_array(
-        pgttl._explain_one('next deadline', pgttl._first_sql(context, pgttl._eligible_sql(context)), true, NULL),
+        pgttl._explain_one('next deadline', pgttl._first_sql(context), true, NULL),
         pgttl._explain_one('pick', pgttl._pick_sql(context, pgttl._first_cursor(context)), true, NULL));
 END
 $$;

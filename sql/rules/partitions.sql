@@ -1,13 +1,20 @@
 -- For an action that takes whole partitions: one is due when every row that it could hold is.
 
-CREATE OR REPLACE FUNCTION pgttl._check_partitioning(policy pgttl._policies, target pgttl._target)
-RETURNS void LANGUAGE sql STABLE AS $$
-    SELECT pgttl._refuse(NOT EXISTS (
+CREATE OR REPLACE FUNCTION pgttl._is_split_by_deadline(policy pgttl._policies, member oid)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
         SELECT FROM pg_partitioned_table AS k
         JOIN pg_attribute AS a ON a.attrelid = k.partrelid AND a.attnum = k.partattrs[0]
         JOIN pg_opclass AS o ON o.oid = k.partclass[0]
-        WHERE k.partrelid = target.relation AND k.partstrat = 'r' AND k.partnatts = 1 AND o.opcdefault
-          AND pgttl._quoted(a.attname) = policy.deadline_sql),
+        WHERE k.partrelid = member AND k.partstrat = 'r' AND k.partnatts = 1 AND o.opcdefault
+          AND pgttl._quoted(a.attname) = policy.deadline_sql);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._check_partitioning(policy pgttl._policies, target pgttl._target)
+RETURNS void LANGUAGE sql STABLE AS $$
+    SELECT pgttl._refuse(NOT pgttl._is_split_by_deadline(policy, target.relation),
         '55000', format('%s is not partitioned by range on %s alone', target.name, policy.deadline),
         'drop_partition needs the deadline to be the partition key, and not text. Else use delete.')
 $$;
@@ -46,16 +53,14 @@ CREATE OR REPLACE FUNCTION pgttl._partitions(policy pgttl._policies, target pgtt
 RETURNS TABLE (member oid, locator text, bounds text[], due_at timestamptz)
 LANGUAGE sql STABLE AS $$
     SELECT * FROM (
-        SELECT c.oid, 'partition-' || c.oid, b.bounds, CASE
+        SELECT i.inhrelid, 'partition-' || i.inhrelid, b.bounds, CASE
             WHEN b.bounds[2] = 'MAXVALUE' THEN NULL
             WHEN policy.epoch_unit IS NULL THEN pgttl._bound_due_at(policy, b.bounds[2])
             WHEN b.bounds[1] = 'MINVALUE' THEN NULL
             WHEN b.bounds[1]::numeric > 0 THEN pgttl._bound_due_at(policy, b.bounds[2]) END
-        FROM pg_inherits AS i
-        JOIN pg_class AS c ON c.oid = i.inhrelid,
-        regexp_match(pg_get_expr(c.relpartbound, 0),
-                     '^FOR VALUES FROM \(''?([^'')]+)''?\) TO \(''?([^'')]+)''?\)$') AS b (bounds)
+        FROM pg_inherits AS i, pgttl._bounds(i.inhrelid) AS b (bounds)
         WHERE i.inhparent = target.relation AND NOT i.inhdetachpending AND b.bounds IS NOT NULL
+          AND (target.members IS NULL OR i.inhrelid = ANY (target.members))
         OFFSET 0) AS x (member, locator, bounds, due_at)
     WHERE x.due_at < 'infinity'
 $$;

@@ -15,7 +15,8 @@ CREATE OR REPLACE FUNCTION pgttl._admit(policy_id bigint, operation text, argume
 RETURNS pgttl._policies LANGUAGE plpgsql AS $$
 DECLARE
     needs CONSTANT text := CASE WHEN operation IN ('look', 'preview', 'explain', 'examine', 'index') THEN NULL
-                                WHEN operation IN ('batch', 'settle', 'retry', 'refresh', 'overrun') THEN 'drive'
+                                WHEN operation IN ('batch', 'settle', 'retry', 'refresh', 'overrun', 'keep_place')
+                                    THEN 'drive'
                                 WHEN operation = 'expire' THEN 'expire' ELSE 'own' END;
     policy pgttl._policies;
 BEGIN
@@ -66,6 +67,7 @@ DECLARE
     pass CONSTANT pgttl._pass := pgttl._given_pass(arguments);
     start_at CONSTANT timestamptz := (arguments ->> 'start_at')::timestamptz;
     durable CONSTANT boolean := policy.index = 'none';
+    planned pgttl._pass;
     context pgttl._context;
     begun record;
     outcome pgttl._outcome;
@@ -75,14 +77,17 @@ BEGIN
         IF pgttl._sits_out(policy) IS NOT NULL THEN
             RETURN pgttl._give_up(pass, NULL);
         END IF;
-        context := pgttl._open(pgttl._bound(policy), 'ROW EXCLUSIVE');
+        policy := pgttl._bound(policy);
+        planned := pgttl._plan_pass(policy, pass);
+        context := pgttl._open(policy, 'ROW EXCLUSIVE', pgttl._reach(policy, planned));
         context.deferred := CASE WHEN fresh THEN 'fire' ELSE 'leave' END;
         PERFORM pgttl._check_session(context);
-        IF pass.revision IS DISTINCT FROM policy.revision AND pgttl._needs_index(context) THEN
+        IF (pass.revision IS DISTINCT FROM policy.revision OR (context.target).members IS NOT NULL)
+                AND pgttl._needs_index(context) THEN
             RETURN pgttl._give_up(pass, pgttl._needs_index_message(policy));
         END IF;
 
-        begun := pgttl._begin_batch(context, pass, durable, start_at);
+        begun := pgttl._begin_batch(context, planned, durable, start_at);
         context := begun.context;
         outcome := pgttl._batch(context, (begun.pass).cursor);
         PERFORM pgttl._end_batch(context, outcome, 'ttl');
@@ -106,12 +111,17 @@ CREATE OR REPLACE FUNCTION pgttl._operate(policy pgttl._policies, operation text
 RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
     IF policy.bindings IS NULL AND policy.dropped_at IS NULL
-            AND operation NOT IN ('retry', 'overrun', 'release', 'refresh') THEN
+            AND operation NOT IN ('retry', 'overrun', 'keep_place', 'release', 'refresh') THEN
         policy := pgttl._bound(policy);
     END IF;
     CASE operation
         WHEN 'look' THEN
-            RETURN to_jsonb(pgttl._look(policy, arguments -> 'estimate' = 'true'));
+            RETURN to_jsonb(pgttl._look(policy, coalesce(arguments ->> 'stretch', '(,)')::int8range,
+                                        (arguments ->> 'slice')::interval, arguments -> 'estimate' = 'true'));
+        WHEN 'keep_place' THEN
+            PERFORM pgttl._save_progress(jsonb_populate_record(pgttl._progress_of(policy), (
+                SELECT jsonb_object_agg(name, arguments -> name)
+                FROM unnest('{floor,walk_from,slow_look,work_at}'::text[]) AS name)));
         WHEN 'settle' THEN
             RETURN to_jsonb(pgttl._settle(policy, CASE WHEN fresh THEN 'check' ELSE 'leave' END));
         WHEN 'expire' THEN

@@ -90,7 +90,8 @@ BEGIN
     ELSIF NOT target.has_places OR target.leaves = '{}' THEN
         members := ARRAY[target.relation::oid];
     ELSIF target.relation::oid <> ALL (target.leaves)
-            AND (pgttl._own_index(context.policy, target.relation)).indisvalid THEN
+            AND ((pgttl._own_index(context.policy, target.relation)).indisvalid
+                 OR pgttl._matching_index(context.due, target.relation) IS NOT NULL) THEN
         RETURN '{}'::oid[];  -- valid on a partitioned table means valid on every partition
     END IF;
     RETURN ARRAY(SELECT member FROM unnest(members) AS member,
@@ -107,7 +108,8 @@ DECLARE
     lacking CONSTANT oid[] := pgttl._unindexed(context, exact => false);
 BEGIN
     RETURN lacking <> '{}' AND target.leaves <> '{}'
-       AND (NOT target.has_places OR lacking @> target.leaves OR NOT pgttl._is_small(target, lacking));
+       AND (NOT target.has_places OR (lacking @> target.leaves AND target.members IS NULL)
+            OR NOT pgttl._is_small(target, lacking));
 END
 $$;
 

@@ -40,7 +40,7 @@ RETURNS void LANGUAGE sql AS $$
 $$;
 
 -- Locks the table first, so that what is checked here holds until the transaction ends.
-CREATE OR REPLACE FUNCTION pgttl._lock_own_table(policy pgttl._policies, lock_mode text)
+CREATE OR REPLACE FUNCTION pgttl._lock_own_table(policy pgttl._policies, lock_mode text, alone boolean DEFAULT FALSE)
 RETURNS regclass LANGUAGE plpgsql AS $$
 DECLARE
     relation CONSTANT regclass := pgttl._relation(policy.home, policy.id);
@@ -52,7 +52,7 @@ BEGIN
     ELSIF NOT pgttl._owns_table(relation) THEN
         PERFORM pgttl._broken(policy, format('role %I no longer owns %s', current_user, table_name));
     END IF;
-    IF NOT pgttl._lock_table(relation, lock_mode) THEN
+    IF NOT pgttl._lock_table(relation, lock_mode, alone) THEN
         PERFORM pgttl._refuse(true, '40001',
             format('%s was renamed or dropped while pgttl waited for it', table_name), 'Try again.');
     END IF;
@@ -75,15 +75,16 @@ END
 $$;
 
 -- Locks a tree for writing, but for the leaves that something like CREATE INDEX holds. Returns those.
-CREATE OR REPLACE FUNCTION pgttl._lock_free_leaves(relation regclass)
+CREATE OR REPLACE FUNCTION pgttl._lock_free_leaves(relation regclass, members oid[])
 RETURNS oid[] LANGUAGE plpgsql AS $$
 BEGIN
-    IF pgttl._try_write_lock(relation::text) THEN
+    IF members IS NULL AND pgttl._try_write_lock(relation::text) THEN
         RETURN NULL;
     END IF;
     EXECUTE format('LOCK TABLE ONLY %s IN ROW EXCLUSIVE MODE', relation);
-    RETURN (SELECT array_agg(x.member) FROM pgttl._tree(relation) AS x
-            WHERE NOT pgttl._try_write_lock('ONLY ' || x.member::regclass::text));
+    RETURN (SELECT array_agg(member)
+            FROM unnest(coalesce(members, ARRAY(SELECT x.member FROM pgttl._tree(relation) AS x))) AS member
+            WHERE NOT pgttl._try_write_lock('ONLY ' || member::regclass::text));
 END
 $$;
 
@@ -102,16 +103,17 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._describe(policy pgttl._policies, relation regclass)
+CREATE OR REPLACE FUNCTION pgttl._describe(policy pgttl._policies, relation regclass, opened oid[])
 RETURNS pgttl._target LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     target pgttl._target;
-    members oid[] := ARRAY[relation];
+    members oid[] := coalesce(opened, ARRAY[relation]);
     tree record;
 BEGIN
     target.relation := relation;
     target.name := relation::text;
-    IF (SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = relation) THEN
+    target.members := opened;
+    IF opened IS NULL AND (SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = relation) THEN
         members := ARRAY(SELECT DISTINCT x.member FROM pgttl._tree(relation) AS x);
     END IF;
     SELECT array_agg(c.oid ORDER BY c.oid) FILTER (WHERE c.relkind = 'r') AS leaves,

@@ -11,6 +11,23 @@ RETURNS TABLE (member oid, parent oid, depth integer) LANGUAGE sql STABLE ROWS 5
     SELECT * FROM tree
 $$;
 
+-- The partitioned tables of a tree. It visits no leaf, of which there may be thousands.
+CREATE OR REPLACE FUNCTION pgttl._forks(relation regclass)
+RETURNS SETOF oid LANGUAGE sql STABLE ROWS 5 AS $$
+    SELECT k.partrelid FROM pg_partitioned_table AS k
+    WHERE relation IN (SELECT a.relid FROM pg_partition_ancestors(k.partrelid) AS a)
+$$;
+
+-- {from, to} of a range partition on one column, as written in its definition; else NULL.
+CREATE OR REPLACE FUNCTION pgttl._bounds(member oid)
+RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT string_to_array(translate(replace(substr(b.written, 17), ') TO (', '|'), '()''', ''), '|')
+            FROM pg_class AS c, pg_get_expr(c.relpartbound, 0) AS b (written)
+            WHERE c.oid = member AND starts_with(b.written, 'FOR VALUES FROM ('));
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._size(tables oid[])
 RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
@@ -37,6 +54,14 @@ CREATE OR REPLACE FUNCTION pgttl._block(place tid)
 RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN (place::text::point)[0]::bigint;
+END
+$$;
+
+-- The place so many items on in the same block.
+CREATE OR REPLACE FUNCTION pgttl._next_place(place tid, items integer)
+RETURNS tid LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN format('(%s,%s)', pgttl._block(place), (place::text::point)[1] + items)::tid;
 END
 $$;
 

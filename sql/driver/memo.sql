@@ -1,0 +1,46 @@
+-- What a driver remembers of a policy. It is only a hint about pace and position.
+
+CREATE TYPE pgttl._memo AS (
+    build text,
+    revision integer,
+    written_at timestamptz,
+    in_pass boolean,
+    pass pgttl._pass,           -- between passes, the stretches of the next
+    ready_at timestamptz,       -- the throttle: no batch before this
+    pass_at timestamptz,        -- when the next pass begins
+    look_at timestamptz,        -- when to look again, if nothing happens
+    ended_at timestamptz,       -- of the last pass
+    idle_passes integer,        -- passes in a row that settled nothing
+    left_locked boolean,
+    heard_at timestamptz,       -- the last notification
+    quiet_until timestamptz,
+    refresh_at timestamptz,
+    -- See driver/barrier.sql.
+    gate bigint,
+    writers jsonb,              -- open transactions that may have stayed silent, each with the gate it may have read
+    writer_wait double precision,
+    -- See driver/floor.sql.
+    floor bigint,
+    unread int8multirange,
+    breaks bigint [],           -- part the dead index entries that passes have left
+    review_from bigint,
+    review_began timestamptz,   -- of the last review of everything
+    review_took interval,
+    sliced_at timestamptz,      -- when a review last had a slice
+    failing_rows bigint,
+    earliest timestamptz        -- so far, in a look at a table with no index
+);
+
+-- Notes that there may be work in these stretches.
+CREATE OR REPLACE FUNCTION pgttl._add_unread(memo pgttl._memo, stretches int8multirange)
+RETURNS pgttl._memo LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF memo.floor IS NOT NULL AND stretches IS NOT NULL THEN
+        memo.unread := coalesce(memo.unread, '{}') + stretches;
+        IF (SELECT count(*) > 200 FROM unnest(memo.unread)) THEN
+            memo.unread := multirange(range_merge(memo.unread));
+        END IF;
+    END IF;
+    RETURN memo;
+END
+$$;
