@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from pgttl._logs import log, warn
 from pgttl._waiting import now
-from pgttl.supervisor._protocol import EVERY_POLICY, Cause, Session, Step
+from pgttl.supervisor._hints import ANYWHERE, EVERY_POLICY, Span, Written
+from pgttl.supervisor._protocol import Cause, Session, Step
 
 POLL_SECONDS = 1.0
 _STATUS_SECONDS = 5.0
@@ -24,6 +25,7 @@ class Entry:
     timer: float = math.inf
     cause: Cause | None = None  # a reason to step before the timer
     called_at: float = math.inf  # when a write or a run asked for a step
+    written: Written = field(default_factory=Written)  # since the last step
     last_cause: Cause | None = None
     status_at: float = math.inf
     problem: str | None = None
@@ -98,10 +100,12 @@ class Agenda:
                 self.hint(policy["id"], "run")
         return list(self._entries.values())
 
-    def hint(self, policy_id: int, cause: Cause) -> None:
+    def hint(self, policy_id: int, cause: Cause, span: Span = ANYWHERE) -> None:
         for key in self._entries if policy_id == EVERY_POLICY else [policy_id]:
             if not (entry := self._entries.get(key)):
                 continue
+            if cause == "write":
+                entry.written.add(span)
             if entry.cause != "change":
                 entry.cause = cause
             if cause == "change":
@@ -142,8 +146,9 @@ class Agenda:
         # A look follows every pass, so a stream of notifications need not keep one from starting.
         if cause == entry.last_cause == "write" and entry.timer <= now():
             cause = "timer"
+        written, entry.written = entry.written.as_multirange(), Written()
         step = self._session.step(
-            entry.id, entry.memo, cause, leading=self._leading, estimate=self._estimate
+            entry.id, entry.memo, cause, written, leading=self._leading, estimate=self._estimate
         )
         entry.memo, entry.last_cause = step["memo"], cause
         entry.timer = math.inf if step["wait"] is None else now() + step["wait"]

@@ -5,7 +5,8 @@ import time
 
 from pgttl._waiting import Stop, now
 from pgttl.supervisor._agenda import Agenda
-from pgttl.supervisor._protocol import EVERY_POLICY, Session, hint_in
+from pgttl.supervisor._hints import EVERY_POLICY, hint_in
+from pgttl.supervisor._protocol import Session
 
 
 class Leader:
@@ -57,7 +58,7 @@ class Leader:
             self._session.check()
             self._agenda.refresh()
         for hint in hints:
-            self._agenda.hint(hint.policy_id, hint.cause)
+            self._agenda.hint(hint.policy_id, hint.cause, hint.span)
         if "ping" in payloads:
             self._session.answer_ping()
         return not ("yield" in payloads and self._session.is_outranked(self._rank))

@@ -4,9 +4,8 @@ A release may add keys to the results. A memo is opaque: it is only handed back.
 """
 
 import json
-import re
 from collections.abc import Iterable
-from typing import Literal, NamedTuple, TypedDict, cast
+from typing import Literal, TypedDict, cast
 
 import psycopg
 
@@ -18,9 +17,7 @@ from pgttl.schema._releases import check_schema
 from pgttl.supervisor._link import Link
 
 Cause = Literal["timer", "write", "change", "run", "overrun"]
-EVERY_POLICY = 0
 
-_HINT = re.compile(r"(write|change) ([0-9]{1,18})")
 _TIME_LIMITS = """SELECT ARRAY[
     (SELECT setting::int FROM pg_catalog.pg_settings
      WHERE name OPERATOR(pg_catalog.=) 'statement_timeout'),
@@ -87,16 +84,6 @@ class Standing(TypedDict, total=False):
     deposed: int
 
 
-class Hint(NamedTuple):
-    policy_id: int
-    cause: Cause
-
-
-def hint_in(payload: str) -> Hint | None:
-    found = _HINT.fullmatch(payload)
-    return Hint(int(found[2]), cast(Cause, found[1])) if found else None
-
-
 class Session:
     """A connection to one database, with a method for each thing that may be asked of it."""
 
@@ -142,16 +129,25 @@ class Session:
         return cast(list[Policy], self._ask("SELECT pgttl._v1_roster()"))
 
     def step(
-        self, policy_id: int, memo: object, cause: Cause, *, leading: bool, estimate: bool
+        self,
+        policy_id: int,
+        memo: object,
+        cause: Cause,
+        written: str | None,
+        *,
+        leading: bool,
+        estimate: bool,
     ) -> Step:
-        query = "SELECT pgttl._v1_step(%s, %s, %s, %s, %s)"
+        query = "SELECT pgttl._v1_step(%s, %s, %s, %s, %s, %s::int8multirange)"
         began = now()
         try:
-            step = self._ask(query, policy_id, json.dumps(memo), cause, leading, estimate)
+            step = self._ask(query, policy_id, json.dumps(memo), cause, leading, estimate, written)
         except psycopg.errors.QueryCanceled:
             if cause == "overrun" or now() - began < self.link.limit_seconds:
                 raise  # somebody's request, and not the policy's fault
-            return self.step(policy_id, memo, "overrun", leading=leading, estimate=estimate)
+            return self.step(
+                policy_id, memo, "overrun", written, leading=leading, estimate=estimate
+            )
         return cast(Step, step)
 
     def status(self, policy_id: int, *, estimate: bool) -> FullStatus:

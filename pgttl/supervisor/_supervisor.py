@@ -12,10 +12,11 @@ from pgttl._errors import Error, UnreachableError, describe
 from pgttl._logs import log, warn
 from pgttl._waiting import Backoff, Stop, now
 from pgttl.supervisor._agenda import Agenda
+from pgttl.supervisor._hints import EVERY_POLICY, Hint, hint_in
 from pgttl.supervisor._leader import Leader
 from pgttl.supervisor._link import Link
 from pgttl.supervisor._poller import poll
-from pgttl.supervisor._protocol import EVERY_POLICY, Session, Standing, hint_in
+from pgttl.supervisor._protocol import Session, Standing
 
 if TYPE_CHECKING:
     from pgttl.supervisor._metrics import Metrics
@@ -139,7 +140,7 @@ class Supervisor:
                     answered = True
                 elif hint := hint_in(payload):
                     heard.add(hint.policy_id if len(heard) < 10_000 else EVERY_POLICY)
-                    if hint == (EVERY_POLICY, "change"):  # an install, or a change of levels
+                    if hint == Hint(EVERY_POLICY, "change"):  # an install, or a change of levels
                         session.check()
             if now() >= until or self._stop.is_set:
                 return answered
