@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
+import psutil
+
 from bench import backlog
-from bench.lab import Lab, Result, Supervisor, expect, timed, versus, wait_until
+from bench.lab import Lab, Result, Supervisor, expect, figure, timed, versus, wait_until
 from pgttl._connection import Connection, connect, value
 
 _TABLE = "CREATE TABLE t (id bigint PRIMARY KEY, expires_at timestamptz)"
@@ -20,11 +22,11 @@ _SUPERVISOR_RESTS = """NOT EXISTS (SELECT FROM pg_stat_activity
       AND (state = 'active' OR state_change > clock_timestamp() - interval '0.3 s'))"""
 
 
-def _lone_lags(lab: Lab, conn: Connection) -> list[float]:
-    """One deadline at a time, each written while the supervisor rests."""
+def _lone_lags(lab: Lab, conn: Connection, *, busy: bool = False) -> list[float]:
+    """One deadline at a time, each written while the supervisor rests, unless it is `busy`."""
     lags = []
-    for key in range(1, lab.rounds + 1):
-        wait_until(conn, _SUPERVISOR_RESTS)
+    for key in range(1, 2 * lab.rounds + 1):
+        wait_until(conn, "true" if busy else _SUPERVISOR_RESTS)
         query = "INSERT INTO t VALUES (%s, now() + interval '0.3 s') RETURNING expires_at"
         deadline = value(conn, query, key)
         wait_until(conn, f"NOT EXISTS (SELECT FROM t WHERE id = {key})")
@@ -32,28 +34,74 @@ def _lone_lags(lab: Lab, conn: Connection) -> list[float]:
     return lags
 
 
-def _lag_behind(lab: Lab, script: str, arguments: str = "", snapshot: bool = False) -> list[float]:
+def _backdated_lags(lab: Lab, conn: Connection) -> list[float]:
+    """From the write of a row that is due among the oldest."""
+    lags = []
+    for key in range(1, 2 * lab.rounds + 1):
+        wait_until(conn, _SUPERVISOR_RESTS)
+        written_at = value(
+            conn,
+            "INSERT INTO t VALUES (%s, now() - interval '1 day') RETURNING clock_timestamp()",
+            key,
+        )
+        wait_until(conn, f"NOT EXISTS (SELECT FROM t WHERE id = {key})")
+        lags.append(value(conn, _LAG, written_at))
+    return lags
+
+
+def _share_of_a_core(conn: Connection) -> float:
+    """In percent, of the supervisor's backend while it waits for one open writer."""
+    with connect(conn.info.dsn) as writer:
+        writer.execute("BEGIN; INSERT INTO t VALUES (0, now() + interval '2 days')")
+        conn.execute("INSERT INTO t VALUES (1, now())")  # the gate moves, with the writer noted
+        time.sleep(2)
+        backend = psutil.Process(value(conn, "SELECT pgttl._leader()"))
+        return backend.cpu_percent(interval=5)
+
+
+def _lags_behind(
+    lab: Lab, script: str, arguments: str = "", snapshot: bool = False
+) -> tuple[list[float], list[float], float]:
     with lab.database(script) as conn, ExitStack() as stack:
         if snapshot:
             reader = stack.enter_context(connect(conn.info.dsn))
             reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         backlog.declare(conn, f", after => '0' {arguments}")
-        conn.execute("CALL pgttl.run()")
         stack.enter_context(Supervisor(conn))
-        return _lone_lags(lab, conn)
+        return _lone_lags(lab, conn), _backdated_lags(lab, conn), _share_of_a_core(conn)
+
+
+def _lags_beside(lab: Lab, script: str) -> list[float]:
+    """While another policy's held rows are being read, over and over."""
+    with lab.database(f"{script}; ALTER TABLE t RENAME TO u; {_TABLE}") as conn:
+        backlog.declare(conn)
+        guard = "EXISTS (SELECT FROM holds WHERE holds.id = u.id)"
+        conn.execute("SELECT pgttl.create_policy('u', 'expires_at', '0', unless => %s)", [guard])
+        conn.execute("SELECT pgttl.configure('u', 'poll_every', '1 s')")
+        with Supervisor(conn):
+            return _lone_lags(lab, conn, busy=True)
 
 
 def _lag(lab: Lab) -> Iterator[Result]:
-    rows = lab.rows(300_000)
+    rows = lab.rows(1_000_000)
     clean = f"{_TABLE}; CREATE INDEX ON t (expires_at)"
     old = f"{clean}; {_OLD_ROWS.format(rows)}"
     holds = "; CREATE TABLE holds (id bigint PRIMARY KEY); INSERT INTO holds SELECT id FROM t"
     guard = ", unless => 'EXISTS (SELECT FROM holds WHERE holds.id = t.id)'"
-    held, none = (_lag_behind(lab, table + holds, guard) for table in (old, clean))
-    yield versus(f"Lag behind {rows:,} held rows", held, "none", none, "ms", at_most=3)
-    dead, none = (_lag_behind(lab, table, snapshot=True) for table in (old, clean))
-    work = f"Lag after {rows:,} rows expired under an old snapshot"
-    yield versus(work, dead, "none", none, "ms", at_most=3)
+    for what, more, arguments, snapshot in (
+        (f"{rows:,} held rows", holds, guard, False),
+        (f"{rows:,} rows that expired under an old snapshot", "", "", True),
+    ):
+        (lone, backdated, share), none = (
+            _lags_behind(lab, table + more, arguments, snapshot) for table in (old, clean)
+        )
+        yield versus(f"Lag behind {what}", lone, "none", none[0], "ms", at_most=3)
+        yield versus("The same, of a backdated row", backdated, "none", none[1], "ms", at_most=3)
+        work, theirs = "The same, idle with one open writer", f"{figure(none[2])}%"
+        yield Result(work, f"{figure(share)}% of a core", "none", theirs, "", "under 2%", share < 2)
+    beside, alone = (_lags_beside(lab, table + holds) for table in (old, clean))
+    work = f"Lag while another policy's {rows:,} held rows are being read"
+    yield versus(work, beside, "none", alone, "ms")
 
 
 def _threads(lab: Lab) -> Result:
@@ -85,24 +133,30 @@ def _each(conn: Connection, statement: str, times: int) -> float:
     return statistics.median(seconds[1:]) * 1000
 
 
-def _partitions(lab: Lab) -> Result:
-    looks = {}
+def _partitions(lab: Lab) -> Iterator[Result]:
+    """Half of the partitions are past, and empty. A wake-up is a write, a look, a pass and a look."""
+    lags, costs = {}, {}
     for count in (lab.rows(1500), 10):
         script = f"""CREATE TABLE t (id bigint, expires_at timestamptz) PARTITION BY RANGE
             (expires_at);
             CREATE INDEX ON t (expires_at);
-            DO $$ BEGIN FOR n IN 1..{count} LOOP
-                EXECUTE format('CREATE TABLE t%s PARTITION OF t FOR VALUES FROM (%L) TO (%L)',
+            DO $$ BEGIN FOR n IN {-count // 2}..{count // 2 - 1} LOOP
+                EXECUTE format('CREATE TABLE %I PARTITION OF t FOR VALUES FROM (%L) TO (%L)',
                                n, current_date + n, current_date + n + 1);
             END LOOP; END $$;
-            INSERT INTO t VALUES (1, current_date + 2)"""
+            INSERT INTO t VALUES (0, current_date + 2)"""
         with lab.database(script) as conn:
             backlog.declare(conn)
-            looks[count] = [
-                _each(conn, "SELECT pgttl.next_deadline()", 1) for _ in range(lab.rounds)
-            ]
-    many, few = looks.items()
-    return versus(f"A look at {many[0]:,} partitions", many[1], "10", few[1], "ms", at_most=5)
+            with Supervisor(conn):
+                _lone_lags(lab, conn)
+                backend = psutil.Process(value(conn, "SELECT pgttl._leader()"))
+                before = sum(backend.cpu_times()[:2])
+                lags[count] = _lone_lags(lab, conn)
+                costs[count] = [(sum(backend.cpu_times()[:2]) - before) * 1000 / len(lags[count])]
+    many, few = lags
+    work = f"A wake-up with {many:,} partitions"
+    yield versus(f"{work}, processor time", costs[many], "10", costs[few], "ms", at_most=5)
+    yield versus(f"{work}, lag", lags[many], "10", lags[few], "ms", at_most=5)
 
 
 def _first_load(lab: Lab) -> Iterator[Result]:
@@ -139,6 +193,6 @@ def _expiry_on_use(lab: Lab) -> Result:
 def bounds(lab: Lab) -> Iterator[Result]:
     yield from _lag(lab)
     yield _threads(lab)
-    yield _partitions(lab)
+    yield from _partitions(lab)
     yield from _first_load(lab)
     yield _expiry_on_use(lab)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from tests.chaos.writers import TABLES
+from tests.chaos.writers import BALLAST, TABLES
 
 
 def check(db, writers, delivered):
@@ -18,13 +18,14 @@ def check(db, writers, delivered):
     present = {
         (table, key)
         for table in TABLES
-        for key in db.column(f"SELECT id FROM {table} WHERE status <> 'expired'")
+        for key in db.column(f"SELECT id FROM {table} WHERE status <> 'expired' AND id > 0")
     }
 
     broken = defaultdict(list)
     for row, writes in history.items():
-        deadline = [write.expires_at for write in writes if write.kind != "hold"][-1]
-        kept = any(write.kind in ("cancel", "hold") for write in writes)
+        deadline = [write.expires_at for write in writes if write.expires_at][-1]
+        holding = [write.kind for write in writes if write.kind in ("hold", "release")]
+        kept = holding[-1:] == ["hold"] or any(write.kind == "cancel" for write in writes)
         if kept and row not in present:
             broken["cancelled or held, and lost"].append(row)
         elif not kept and row in present:
@@ -36,6 +37,8 @@ def check(db, writers, delivered):
             broken["not one audit row"].append(row)
         if (row in delivered) != (row in settled_at):
             broken["event lost or invented"].append(row)
+    if db.count("documents WHERE id < 0") != BALLAST:
+        broken["cancelled or held, and lost"].append("old documents")
     if strays := (times_audited.keys() | present | delivered) - history.keys():
         broken["never written"] = list(strays)
     if errors := [error for writer in writers for error in writer.errors]:

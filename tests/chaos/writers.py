@@ -1,4 +1,4 @@
-"""Applications that insert, renew, cancel and hold rows, and log what they were told."""
+"""Applications that write, hold and release rows, and log what they were told."""
 
 import itertools
 import random
@@ -9,7 +9,9 @@ from datetime import datetime
 import psycopg
 
 TABLES = ("sessions", "decisions", "documents")
-SCHEMA = """
+# Old documents that stay held, so that their policy works from a floor.
+BALLAST = 5000
+SCHEMA = f"""
 CREATE TABLE sessions (id bigint PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
 CREATE TABLE decisions (LIKE sessions INCLUDING ALL) PARTITION BY HASH (id);
 CREATE TABLE decisions0 PARTITION OF decisions FOR VALUES WITH (MODULUS 2, REMAINDER 0);
@@ -17,12 +19,15 @@ CREATE TABLE decisions1 PARTITION OF decisions FOR VALUES WITH (MODULUS 2, REMAI
 CREATE TABLE documents (LIKE sessions INCLUDING ALL);
 CREATE TABLE holds (id bigint PRIMARY KEY REFERENCES documents ON DELETE CASCADE);
 CREATE TABLE commits (token bigint PRIMARY KEY);
+INSERT INTO documents SELECT -n, now() - n * interval '1 s' FROM generate_series(1, {BALLAST}) AS n;
+INSERT INTO holds SELECT id FROM documents;
 SELECT pgttl.create_policy('sessions', 'expires_at', only_when => $$status = 'open'$$);
 SELECT pgttl.create_policy('decisions', 'expires_at', only_when => $$status = 'open'$$,
                            action => 'update', changes => $$status = 'expired'$$);
 SELECT pgttl.create_policy('documents', 'expires_at', only_when => $$status = 'open'$$,
                            unless => 'EXISTS (SELECT FROM holds WHERE holds.id = documents.id)');
 SELECT pgttl.configure(NULL, 'retry_after', '1 s'), pgttl.configure(NULL, 'batch_size', 20);
+SELECT pgttl.configure('documents', 'poll_every', '5 s');
 SELECT pgttl.subscribe('all', emit_deletes => true)"""
 
 _SOON = "clock_timestamp() + %(seconds)s * interval '1 s'"
@@ -32,6 +37,7 @@ _STATEMENTS = {
     "renew": f"UPDATE {{}} SET expires_at = {_SOON} {_OPEN}",
     "cancel": f"UPDATE {{}} SET status = 'cancelled' {_OPEN}",
     "hold": "INSERT INTO holds VALUES (%(id)s) ON CONFLICT DO NOTHING RETURNING NULL",
+    "release": "DELETE FROM holds WHERE id = %(id)s RETURNING NULL",
 }
 _LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 _tokens = itertools.count(1)
@@ -69,15 +75,16 @@ class Writer(threading.Thread):
 
     def _write(self, conn):
         dice, token = self._dice, next(_tokens)
-        kind = dice.choices(list(_STATEMENTS), (5, 5, 1, 1))[0] if self._recent else "insert"
+        kind = dice.choices(list(_STATEMENTS), (5, 5, 1, 2, 1))[0] if self._recent else "insert"
         table, key = (dice.choice(TABLES), token) if kind == "insert" else dice.choice(self._recent)
-        if kind == "hold" and table != "documents":
+        if kind in ("hold", "release") and table != "documents":
             return
         level = dice.choice(_LEVELS)
         try:
             conn.execute(f"BEGIN ISOLATION LEVEL {level}")
             conn.execute("INSERT INTO commits VALUES (%s)", [token])
-            arguments = {"id": key, "seconds": dice.uniform(-0.05, 0.8)}
+            earliest = -BALLAST if dice.random() < 0.1 else -0.05
+            arguments = {"id": key, "seconds": dice.uniform(earliest, 0.8)}
             row = conn.execute(_STATEMENTS[kind].format(table), arguments).fetchone()
             if row:
                 self.log.append(Write(token, kind, table, key, row[0]))
