@@ -34,8 +34,16 @@ RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, p
 DECLARE
     gate CONSTANT regclass := (SELECT pgttl._gate(p) FROM pgttl._policies AS p WHERE p.id = policy_id);
     before CONSTANT bigint := pg_sequence_last_value(gate);
+    acting_for CONSTANT text := nullif(current_setting('pgttl.acting_for', true), '');
 BEGIN
     IF armed IS DISTINCT FROM before THEN
+        -- A leader's second session can outlive the first, and so the lead. Gates have one writer.
+        IF acting_for IS NOT NULL THEN
+            PERFORM pgttl._refuse(NOT EXISTS (
+                    SELECT FROM pgttl._advisory_locks('leader') AS l
+                    WHERE l.pid::text = acting_for AND l.objid = 0 AND l.mode = 'ExclusiveLock'), '55000',
+                format('session %s leads no more', acting_for), 'Leave the gates to the new leader.');
+        END IF;
         PERFORM setval(gate, coalesce(armed, 0), armed IS NOT NULL);
     END IF;
     RETURN before;
