@@ -2,18 +2,23 @@
 
 import heapq
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pgttl._logs import log, warn
-from pgttl._waiting import now
+from pgttl._waiting import Stop, now
 from pgttl.supervisor._hints import ANYWHERE, EVERY_POLICY, Span, Written
+from pgttl.supervisor._lanes import Lanes, Others
 from pgttl.supervisor._protocol import Cause, Session, Step
+from pgttl.supervisor._side import Side
+from pgttl.supervisor._turn import Doubt, Turn
 
 POLL_SECONDS = 1.0
 _STATUS_SECONDS = 5.0
 _LONGEST_TURN_SECONDS = 0.25
+# While a step runs on the side, the leader's alarm stays this near, so it is seen to be at work.
+_BUSY_SECONDS = 1.0
 
 
 @dataclass
@@ -30,10 +35,12 @@ class Entry:
     status_at: float = math.inf
     problem: str | None = None
     one_pass: bool = False  # it leaves the agenda when its pass ends
+    doubt: Doubt = Doubt.NONE  # with any, its steps run on the side
+    aside: bool = False  # it has a step on the side, or waits for its turn there
 
     @property
     def due_at(self) -> float:
-        return min(self.timer, self.called_at)
+        return math.inf if self.aside else min(self.timer, self.called_at)
 
 
 class _Timers:
@@ -62,7 +69,10 @@ Observer = Callable[[Entry, Step], None]
 
 
 class Agenda:
-    """With `estimate`, the observer's steps carry a status that counts the rows due."""
+    """With `estimate`, the observer's steps carry a status that counts the rows due.
+
+    With `side`, slow policies are stepped on a second connection, and the agenda must be closed.
+    """
 
     def __init__(
         self,
@@ -72,6 +82,7 @@ class Agenda:
         *,
         leading: bool = False,
         estimate: bool = False,
+        side: bool = False,
     ) -> None:
         self._session = session
         self._database = database
@@ -83,6 +94,15 @@ class Agenda:
         # The policies that wait for a look since they are new or have changed, oldest first.
         self._changed: OrderedDict[int, Entry] = OrderedDict()
         self._owed_to_changed = 0.0  # seconds
+        self._lanes = Lanes(
+            session, Side(session, database, leading=leading, allowed=side), self._others
+        )
+        self._for_side: deque[Entry] = deque()
+
+    def close(self) -> None:
+        """Returns when no step of this agenda runs any more."""
+        if (turn := self._lanes.close()) and turn.step:
+            self._end(turn)
 
     def refresh(self) -> None:
         """Takes in the policies that are new or have changed."""
@@ -108,7 +128,7 @@ class Agenda:
                 entry.written.add(span)
             if entry.cause != "change":
                 entry.cause = cause
-            if cause == "change":
+            if cause == "change" and not entry.aside:
                 self._changed[key] = entry
             elif entry.called_at == math.inf:
                 entry.called_at = now()
@@ -118,8 +138,16 @@ class Agenda:
         return not self._entries
 
     def due_at(self) -> float:
-        first = self._timers.first()
-        return min(first.due_at if first else math.inf, now() if self._changed else math.inf)
+        first, done = self._timers.first(), self._lanes.done
+        if self._changed or (done and done.is_set):
+            soonest = now()
+        else:
+            soonest = now() + _BUSY_SECONDS if done else math.inf
+        return min(first.due_at if first else math.inf, soonest)
+
+    def waker(self, stop: Stop) -> Stop:
+        """What to sleep on until `due_at`, which is near enough for a stop if this is not it."""
+        return self._lanes.done or stop
 
     def run(self, wait: Callable[[], bool]) -> None:
         """Steps the policy that has waited longest, so that they take turns.
@@ -130,6 +158,7 @@ class Agenda:
         `wait` comes before each step. It returns by `due_at`, with False to end the loop.
         """
         while wait():
+            self._tend_side()
             first, began = self._timers.first(), now()
             if first and first.due_at <= began and not (self._changed and self._owed_to_changed):
                 self._step(first)
@@ -140,27 +169,70 @@ class Agenda:
                 self._owed_to_changed = max(self._owed_to_changed - (now() - began), 0.0)
 
     def _step(self, entry: Entry) -> None:
-        cause: Cause = entry.cause or "timer"
-        entry.cause, entry.called_at = None, math.inf
         self._changed.pop(entry.id, None)
+        if entry.doubt and self._lanes.has_side:
+            entry.aside = True
+            self._for_side.append(entry)
+            self._tend_side()
+        else:
+            turn = self._begin(entry)
+            self._lanes.take(turn)
+            self._end(turn)
+
+    def _tend_side(self) -> None:
+        if turn := self._lanes.collect():
+            self._end(turn)
+        if self._for_side and not self._lanes.done:
+            self._lanes.start(self._begin(self._for_side.popleft()))
+
+    def _others(self, policy_id: int) -> Others:
+        entries = list(self._entries.values())
+        quick = [each for each in entries if each.id != policy_id and not each.doubt]
+        return Others(
+            exist=bool(quick),
+            are_due=any(each.cause or each.due_at <= now() for each in quick),
+            excepted=[policy_id, *(each.id for each in entries if each.doubt)],
+        )
+
+    def _begin(self, entry: Entry) -> Turn:
+        cause: Cause = entry.cause or "timer"
         # A look follows every pass, so a stream of notifications need not keep one from starting.
         if cause == entry.last_cause == "write" and entry.timer <= now():
             cause = "timer"
-        written, entry.written = entry.written.as_multirange(), Written()
-        step = self._session.step(
-            entry.id, entry.memo, cause, written, leading=self._leading, estimate=self._estimate
+        written = entry.written
+        entry.cause, entry.called_at, entry.written = None, math.inf, Written()
+        wants_status = self._estimate and now() > entry.status_at + _STATUS_SECONDS
+        return Turn(
+            entry.id, entry.memo, cause, written, self._leading, self._estimate, wants_status
         )
-        entry.memo, entry.last_cause = step["memo"], cause
-        entry.timer = math.inf if step["wait"] is None else now() + step["wait"]
+
+    def _end(self, turn: Turn) -> None:
+        entry = self._entries[turn.policy_id]
+        entry.aside, entry.doubt = False, entry.doubt.after(turn)
+        if not (step := turn.step):
+            # The step was undone, but for any move of the gate. One pass has no gate to mind.
+            entry.written.absorb(turn.written)
+            self.hint(entry.id, turn.cause if entry.one_pass else "change")
+            return
+        entry.memo, entry.last_cause = step["memo"], turn.cause
+        entry.timer = math.inf if step["wait"] is None else turn.ended_at + step["wait"]
         if step.get("needs_notify") and not self._leading:
             entry.timer = min(entry.timer, now() + POLL_SECONDS)
+        if not step["in_pass"]:
+            entry.status_at = math.inf
+        elif turn.wants_status or entry.status_at == math.inf:
+            entry.status_at = now()
         self._timers.add(entry)
         self._log(entry, step)
         if _is_last(entry, step):
             del self._entries[entry.id]
+        elif entry.cause == "change":  # while the step ran on the side
+            self._changed[entry.id] = entry
+        if turn.status:
+            step["status"] = turn.status
         # A dropped policy lingers to trim its audit, and a live one may have taken its name.
         if self._observer and not (step.get("dropped") and self._has_namesake(entry)):
-            self._observer(entry, self._with_status(entry, step) if self._estimate else step)
+            self._observer(entry, step)
 
     def _log(self, entry: Entry, step: Step) -> None:
         where = {"database": self._database, "policy": entry.name}
@@ -176,17 +248,6 @@ class Agenda:
 
     def _has_namesake(self, entry: Entry) -> bool:
         return any(e.name == entry.name and e.id > entry.id for e in self._entries.values())
-
-    def _with_status(self, entry: Entry, step: Step) -> Step:
-        """Keeps the metrics current through a long pass, which has no look."""
-        if not step["in_pass"]:
-            entry.status_at = math.inf
-        elif entry.status_at == math.inf:
-            entry.status_at = now()
-        elif now() > entry.status_at + _STATUS_SECONDS:
-            step["status"] = self._session.status(entry.id, estimate=True)
-            entry.status_at = now()
-        return step
 
 
 def _is_last(entry: Entry, step: Step) -> bool:

@@ -54,6 +54,10 @@ class Written:
         if len(self._spans) > _MOST_SPANS:
             self._spans = {Span(min(self._spans).low, max(each.high for each in self._spans))}
 
+    def absorb(self, other: "Written") -> None:
+        for span in other._spans:
+            self.add(span)
+
     def as_multirange(self) -> str | None:
         """The text of an int8multirange, or None if nothing was written."""
         return "{" + ",".join(map(_as_range, sorted(self._spans))) + "}" if self._spans else None

@@ -38,7 +38,8 @@ class Leader:
                 self._session.set_alarm(wake_at - now())
                 self._alarm_at = wake_at
             beat_at = self._session.link.used_at + self._heartbeat
-            if not self._hear(set(self._session.hear(min(wake_at, beat_at) - now(), self._stop))):
+            waker = self._agenda.waker(self._stop)
+            if not self._hear(set(self._session.hear(min(wake_at, beat_at) - now(), waker))):
                 break
             # The server's clock may have been set too, and the waits were counted on the old one.
             if abs(time.time() - now() - self._clock_offset) > 1:

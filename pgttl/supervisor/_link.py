@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,7 @@ class Link:
         self._give_up_at = math.inf
         self.used_at = now()
         self.cut = False
+        self.watcher: Callable[[], None] | None = None  # is called whenever the link is watched
 
     def close(self) -> None:
         self.conn.close()
@@ -42,7 +44,9 @@ class Link:
     def limit_seconds(self) -> float:
         return self._limit_ms / 1000
 
-    def ask(self, query: str, *params: object, within: float | None = None) -> Any:
+    def ask(
+        self, query: str, *params: object, within: float | None = None, limit_ms: int | None = None
+    ) -> Any:
         """The first value that the query returns.
 
         COMMIT travels with the query, so a frozen process never leaves a transaction open; and
@@ -50,7 +54,7 @@ class Link:
         """
         script = (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; {SAFE_PATH};"
-            f" SET LOCAL statement_timeout = {self._limit_ms}; {query}; COMMIT"
+            f" SET LOCAL statement_timeout = {limit_ms or self._limit_ms}; {query}; COMMIT"
         )
         self._give_up_at = now() + (within or self.limit_seconds + _GRACE)
         try:
@@ -68,9 +72,20 @@ class Link:
             self._give_up_at = math.inf
             self.used_at = now()
 
-    def cut_if_late(self) -> None:
+    def watch(self) -> None:
         """For another thread: a peer that stays open and says nothing would block for ever."""
         if now() > self._give_up_at:
-            self.cut = True
-            with suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+            self.sever()
+        if self.watcher:
+            self.watcher()
+
+    def sever(self) -> None:
+        """For another thread."""
+        self.cut = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def cancel(self) -> None:
+        """For another thread: asks the server to end the statement in flight, if there is one."""
+        with suppress(psycopg.Error):
+            self.conn.cancel_safe(timeout=_GRACE)

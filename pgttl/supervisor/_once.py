@@ -1,6 +1,7 @@
 """`pgttl run --once`: one pass over every policy, and a report."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 import psycopg
@@ -56,7 +57,8 @@ class _Pass:
                 self.link = None
 
     def _settle(self, session: Session) -> None:
-        agenda = Agenda(session, self.database, partial(self._record, session))
+        record = partial(self._record, session)
+        agenda = Agenda(session, self.database, record, side=not self._origin)
         for entry in agenda.plan_one_pass():
             self.policies[entry.id] = {
                 "policy": entry.name, "database": self.database, "settled": 0, "error": None,
@@ -65,10 +67,11 @@ class _Pass:
         def wait() -> bool:
             if agenda.is_empty():
                 return False
-            self._stop.wait(agenda.due_at() - now())
+            agenda.waker(self._stop).wait(agenda.due_at() - now())
             return not self._stop.is_set
 
-        agenda.run(wait)
+        with closing(agenda):
+            agenda.run(wait)
 
     def _record(self, session: Session, entry: Entry, step: Step) -> None:
         report = self.policies[entry.id]
@@ -78,10 +81,13 @@ class _Pass:
             self._bars[entry.id](step.get("settled", 0))
         elif self._track and not (step.get("finished") or step.get("dropped")):
             self._bars[entry.id] = self._track(
-                entry.name,
-                report["settled"],
-                lambda: session.status(entry.id, estimate=True)["due_estimate"],
+                entry.name, report["settled"], partial(_count_due, session, entry)
             )
+
+
+def _count_due(session: Session, entry: Entry) -> int | None:
+    """Not for a slow policy: the others would wait for the count."""
+    return None if entry.doubt else session.status(entry.id, estimate=True)["due_estimate"]
 
 
 def run_once(dsns: list[str], stop: Stop, *, origin: bool, track: Track | None) -> Row:

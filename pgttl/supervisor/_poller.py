@@ -14,7 +14,7 @@ def poll(session: Session, agenda: Agenda, stop: Stop, until: float = math.inf) 
 
     def wait() -> bool:
         nonlocal refresh_at, note_at
-        stop.wait(min(agenda.due_at(), refresh_at, until) - now())
+        agenda.waker(stop).wait(min(agenda.due_at(), refresh_at, until) - now())
         if now() >= until or stop.is_set:
             return False
         if now() >= note_at:

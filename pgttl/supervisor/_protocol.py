@@ -5,7 +5,7 @@ A release may add keys to the results. A memo is opaque: it is only handed back.
 
 import json
 from collections.abc import Iterable
-from typing import Literal, TypedDict, cast
+from typing import Literal, NamedTuple, TypedDict, cast
 
 import psycopg
 
@@ -29,6 +29,12 @@ _KEEP_OPEN = """SELECT set_config('idle_session_timeout', '0', false),
     set_config('tcp_keepalives_count', '3', false),
     CASE WHEN version() ILIKE '%linux%'
         THEN set_config('client_connection_check_interval', '1s', false) END"""
+_BACKEND = """SELECT jsonb_build_array(
+    pg_backend_pid(), extract(epoch FROM pg_postmaster_start_time())::text)"""
+_HAS_WORK = """SELECT EXISTS (
+    SELECT FROM jsonb_to_recordset(pgttl._v1_roster()) AS r (id bigint, dropped boolean)
+    WHERE CASE WHEN NOT r.dropped AND r.id <> ALL (%s::bigint[])
+        THEN (pgttl._v1_status(r.id, false) ->> 'due_in')::float8 <= 0 END)"""
 
 
 class Policy(TypedDict):
@@ -84,11 +90,16 @@ class Standing(TypedDict, total=False):
     deposed: int
 
 
+class Backend(NamedTuple):
+    pid: int
+    server: str  # tells one running server from another
+
+
 class Session:
     """A connection to one database, with a method for each thing that may be asked of it."""
 
     def __init__(self, dsn: str) -> None:
-        self._dsn = dsn
+        self.dsn = dsn
         self.link = Link(dsn)
         self._ask = self.link.ask
 
@@ -100,7 +111,7 @@ class Session:
         return bool(self._ask("SELECT pg_is_in_recovery()"))
 
     def is_pooled(self, stop: Stop) -> bool:
-        return is_pooled(self._dsn, self.link.conn, self._ask, stop)
+        return is_pooled(self.dsn, self.link.conn, self._ask, stop)
 
     def check_release(self) -> None:
         """Any release will do that still speaks this protocol."""
@@ -115,6 +126,14 @@ class Session:
     def start_listening(self) -> None:
         self._ask(_KEEP_OPEN)
         self._ask("LISTEN pgttl")
+
+    def backend(self) -> Backend:
+        return Backend(*self._ask(_BACKEND))
+
+    def act_for(self, leader: Backend) -> None:
+        """Has this session write gates only for as long as that one holds the lead."""
+        self._ask(_KEEP_OPEN)
+        self._ask("SELECT set_config('pgttl.acting_for', %s, false)", str(leader.pid))
 
     def hear(self, seconds: float, stop: Stop) -> list[str]:
         return listen(self.link.conn, seconds, stop)
@@ -152,6 +171,13 @@ class Session:
 
     def status(self, policy_id: int, *, estimate: bool) -> FullStatus:
         return cast(FullStatus, self._ask("SELECT pgttl._v1_status(%s, %s)", policy_id, estimate))
+
+    def may_have_work(self, excepted: list[int], within: float) -> bool:
+        """Whether any other policy has a row due, or that takes too long to find out."""
+        try:
+            return bool(self._ask(_HAS_WORK, excepted, limit_ms=int(within * 1000)))
+        except psycopg.errors.QueryCanceled:
+            return True
 
     def trim(self) -> bool:
         """Trims some of the audit, and returns whether there is more to trim."""

@@ -1,6 +1,7 @@
 """Driving one database: connect, take the role that is free, and reconnect when it is lost."""
 
 import hashlib
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -94,23 +95,36 @@ class Supervisor:
             if self._options.origin:
                 session.tag_origin(pooled=True)
             self._become("polling", "a pooler in transaction mode passes on no notifications")
-            poll(session, self._agenda(session, leading=False), self._stop)
+            with self._agenda(session, leading=False) as agenda:
+                poll(session, agenda, self._stop)
             return
         session.start_listening()  # before any read, so that no write falls between the two
         if self._rank is not None:
             session.enlist(self._rank)
-        while self._follow(session):
+        while True:
+            with self._agenda(session, leading=False) as beside:
+                if not self._follow(session, beside):
+                    return
             self._lead(session)
 
-    def _agenda(self, session: Session, *, leading: bool) -> Agenda:
+    def _agenda(self, session: Session, *, leading: bool) -> closing[Agenda]:
         observer = partial(self._metrics.observe, self.database) if self._metrics else None
-        return Agenda(session, self.database, observer, leading=leading, estimate=bool(observer))
+        side = not self._options.origin  # only one session can be tagged with an origin
+        return closing(
+            Agenda(
+                session,
+                self.database,
+                observer,
+                leading=leading,
+                estimate=bool(observer),
+                side=side,
+            )
+        )
 
-    def _follow(self, session: Session) -> bool:
+    def _follow(self, session: Session, beside: Agenda) -> bool:
         """Returns True on taking the lead, and False when stopped."""
         standing: Standing = {}
         heard: set[int] = set()
-        beside = self._agenda(session, leading=False)
         while not self._stop.is_set:
             standing = session.follow(standing, heard, self._rank)
             if standing.get("lead"):
@@ -149,11 +163,12 @@ class Supervisor:
         session.check()
         if self._options.origin:
             session.tag_origin(pooled=False)
-        agenda = self._agenda(session, leading=True)
-        agenda.refresh()
-        self._become("leading")
-        heartbeat = self._options.heartbeat
-        Leader(session, agenda, self._stop, rank=self._rank, heartbeat=heartbeat).run()
+        # The agenda is closed before the lead is given up, since gates have one writer.
+        with self._agenda(session, leading=True) as agenda:
+            agenda.refresh()
+            self._become("leading")
+            heartbeat = self._options.heartbeat
+            Leader(session, agenda, self._stop, rank=self._rank, heartbeat=heartbeat).run()
         if self._options.origin:
             session.untag_origin()
         session.resign()

@@ -26,7 +26,7 @@ def stop_on_signals() -> Stop:
 def run_threads(
     jobs: Iterable[Callable[[], None]], links: Callable[[], Iterable[Link | None]], stop: Stop
 ) -> None:
-    """Runs the jobs to their end, and cuts any link whose statement is past its time limit."""
+    """Runs the jobs to their end, and watches each link for a statement that takes too long."""
     threads = [threading.Thread(target=job, daemon=True) for job in jobs]
     for thread in threads:
         thread.start()
@@ -35,6 +35,6 @@ def run_threads(
             thread.join(0.25)
             open_links = [link for link in links() if link]
             for link in open_links:
-                link.cut_if_late()
+                link.watch()
             if stop.is_set and not open_links:
                 return  # what is left is only trying to connect
