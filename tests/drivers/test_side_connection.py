@@ -17,12 +17,12 @@ BLOCKED = """SELECT pid FROM pg_stat_activity
 
 
 class Guard:
-    """A guard of t that waits for as long as it is shut."""
+    """A guard of t that waits for as long as it is shut, and then holds the negative keys."""
 
     def __init__(self, db):
         self._holder = db.session()
         db("""CREATE FUNCTION guard(int) RETURNS boolean LANGUAGE sql SET lock_timeout = 0
-              AS $$ SELECT pg_advisory_xact_lock_shared(42); SELECT false $$""")
+              AS $$ SELECT pg_advisory_xact_lock_shared(42); SELECT $1 < 0 $$""")
         db.declare(unless="guard(id)")
         self.shut()
 
@@ -133,13 +133,14 @@ def test_a_cancelled_step_is_repeated_as_a_change_with_its_ranges(db):
 
 
 def test_a_write_and_a_change_during_a_side_step_are_not_lost(db, guard):
+    db(f"UPDATE t SET expires_at = {FUTURE}")
     db.supervise()
-    blocked_aside(db)
-    add(db, "t", key=2)
-    db("NOTIFY pgttl, 'change 1'")
+    side = blocked_aside(db)
+    db("NOTIFY pgttl, 'write 1 5 6'; NOTIFY pgttl, 'change 1'")
     assert len(stays(lambda: step_in_flight(db))) == 1
     guard.open()
-    emptied(db, "t")
+    last = "SELECT query FROM pg_stat_activity WHERE pid = %s AND query LIKE %s"
+    wait_for(lambda: db.rows(last, side, "%'change'%[5,6]%"))
 
 
 def test_it_stays_aside_while_its_passes_are_slow_and_returns_when_they_are_quick(db):
@@ -236,6 +237,14 @@ def test_one_pass_settles_the_others_first_and_reports_both(db, slow):
     ]
 
 
+def test_one_pass_ends_though_the_cancelled_policy_has_nothing_to_settle(db, guard):
+    db("UPDATE t SET id = -1")
+    running = db.in_background(lambda: cli("run", "--once", "--dsn", db.dsn))
+    emptied(db, "u")
+    guard.open()
+    assert json.loads(running.result(15).stdout)["settled"] == 1
+
+
 def test_one_pass_names_a_policy_that_overruns_on_the_side(db, guard):
     done = cli("run", "--once", "--dsn", db.session(options="-c statement_timeout=3000").dsn)
     slow, sound = json.loads(done.stdout)["policies"]
@@ -248,6 +257,7 @@ def test_a_leader_with_a_side_step_is_neither_deposed_nor_called_stalled(db):
           SELECT pg_advisory_xact_lock_shared(42) WHERE current_setting('test.slow', true) = 'on';
           SELECT false $$""")
     db.declare(unless="guard(id)")
+    db.configure(poll_every="1 s")
     first = db.supervise(dsn=db.session(options="-c test.slow=on").dsn).asleep()
     follower, pid = db.supervise(role="following"), leader(db)
     db("SELECT pg_advisory_lock(42)")
