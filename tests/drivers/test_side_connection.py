@@ -132,15 +132,18 @@ def test_a_cancelled_step_is_repeated_as_a_change_with_its_ranges(db):
     assert f"[{-(2**62)},{2**62}]" in query
 
 
-def test_a_write_and_a_change_during_a_side_step_are_not_lost(db, guard):
+@pytest.mark.parametrize(
+    ("payload", "step"), [("write 1 5 6", "%'write'%[5,6]%"), ("change 1", "%written_at%'change'%")]
+)
+def test_a_notification_during_a_side_step_is_not_lost(db, guard, payload, step):
     db(f"UPDATE t SET expires_at = {FUTURE}")
     db.supervise()
     side = blocked_aside(db)
-    db("NOTIFY pgttl, 'write 1 5 6'; NOTIFY pgttl, 'change 1'")
+    db("SELECT pg_notify('pgttl', %s)", payload)
     assert len(stays(lambda: step_in_flight(db))) == 1
     guard.open()
     last = "SELECT query FROM pg_stat_activity WHERE pid = %s AND query LIKE %s"
-    wait_for(lambda: db.rows(last, side, "%'change'%[5,6]%"))
+    wait_for(lambda: db.rows(last, side, step))
 
 
 def test_it_stays_aside_while_its_passes_are_slow_and_returns_when_they_are_quick(db):
