@@ -1,4 +1,4 @@
--- Settling in the caller's transaction: one batch, or one row by its key.
+-- Settling in the caller's transaction, one batch at a time.
 
 -- It goes on past picks that settle nothing, so that 0 means that nothing can be settled now.
 CREATE OR REPLACE FUNCTION pgttl._settle_opened(context pgttl._context, fixed_now timestamptz)
@@ -42,84 +42,5 @@ BEGIN
     settled := pgttl._settle_opened(context, fixed_now);
     PERFORM pgttl._share_lock_timeout(context.target);  -- the caller's again
     RETURN settled;
-END
-$$;
-
--- The values are literals of no type, so each is read as its column's type without the column's
--- length or scale. A cast to varchar(3) would cut "abcd" down to another row's key.
-CREATE OR REPLACE FUNCTION pgttl._key_sql(target pgttl._target, key jsonb)
-RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    given text[] := '{}'::text[];
-BEGIN
-    IF target.key_columns IS NULL THEN
-        PERFORM pgttl._refuse(true, '55000', format('%s has no key to find a row by', target.name),
-                              'Add a primary key, or a unique key on NOT NULL columns.');
-    END IF;
-    IF jsonb_typeof(key) = 'object' THEN
-        given := ARRAY(SELECT jsonb_object_keys(key));
-    END IF;
-    IF given <> target.key_columns THEN
-        PERFORM pgttl._refuse(
-            NOT EXISTS (SELECT FROM pgttl._unique_keys(target.relation) AS k (names)
-                        WHERE k.names @> given AND k.names <@ given),
-            '22023', format('the key must be a JSON object with just the key columns of %s', target.name),
-            format('Pass a key like {%s}.', (SELECT string_agg(to_json(c) || ': ...', ', ')
-                                             FROM unnest(target.key_columns) AS c)));
-    END IF;
-    RETURN (SELECT string_agg(format('%I %s %L', e.key, pgttl._equals_sql(target.relation, e.key), e.value), ' AND ')
-            FROM jsonb_each_text(key) AS e);
-END
-$$;
-
--- With a reason, the deadline is ignored.
-CREATE OR REPLACE FUNCTION pgttl._expire(policy pgttl._policies, key jsonb, reason text)
-RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-    context pgttl._context := pgttl._open(policy, 'ROW EXCLUSIVE');
-    parts jsonb;
-    judged record;
-    attempt pgttl._attempt;
-BEGIN
-    PERFORM pgttl._refuse((context.action).takes_partitions, '0A000',
-        format('policy %L drops partitions, and never settles a single row', policy.name), 'Delete the row yourself.');
-    PERFORM pgttl._check_session(context);
-    IF reason IS NOT NULL THEN
-        context.due.recheck := coalesce((context.due).scope, 'true');
-    END IF;
-    parts := jsonb_build_object('key', pgttl._key_sql(context.target, key), 'recheck', (context.due).recheck,
-                                'strength', pgttl._lock_strength(context));
-
-    -- Lock, then read the clock, then judge under a new snapshot: the wait may have been long.
-    PERFORM pgttl._query(pgttl._statement(context, 'SELECT 1 FROM {from} WHERE {key} {strength}', parts));
-    context.moment := clock_timestamp();
-    SELECT * INTO judged FROM pgttl._query(pgttl._statement(context, $sql$
-        SELECT {place}, {locator}, count(*) OVER (),
-               CASE WHEN {scope} IS NOT TRUE THEN 'out_of_scope' WHEN ({recheck}) IS NOT TRUE THEN 'not_due'
-                    WHEN NOT ({free}) THEN 'held' END
-        FROM {from} WHERE {key}$sql$, parts
-    ), context.moment) AS x (leaf oid, place tid, locator text, matches bigint, verdict text);
-    PERFORM pgttl._refuse(judged.matches > 1, '21000',
-        format('the key matches %s rows among %s and its inheritance children', judged.matches, (context.target).name),
-        'Declare a policy on the child that holds the row.');
-    IF judged.matches IS NULL OR judged.verdict IS NOT NULL THEN
-        RETURN coalesce(judged.verdict, 'missing');
-    END IF;
-
-    context := pgttl._number_batch(context);
-    attempt := pgttl._change_rows(context, judged.leaf, ARRAY[judged.place], ARRAY[judged.locator]);
-    IF attempt.settled = 0 THEN
-        -- A hold arrived without locking the row, or the row is newer than the lock.
-        PERFORM pgttl._refuse(attempt.missed > 0, '40001', 'the row changed while it was being expired', 'Try again.');
-        RETURN 'held';
-    END IF;
-    PERFORM pgttl._end_batch(context, pgttl._count_in(pgttl._no_outcome(context, NULL), attempt),
-                             coalesce(reason, 'ttl'));
-    PERFORM FROM pgttl._own_failures AS f
-    WHERE f.policy_id = policy.id AND f.locator = judged.locator FOR UPDATE SKIP LOCKED;
-    IF FOUND THEN
-        DELETE FROM pgttl._own_failures AS f WHERE f.policy_id = policy.id AND f.locator = judged.locator;
-    END IF;
-    RETURN 'settled';
 END
 $$;
