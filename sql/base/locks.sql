@@ -23,7 +23,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._lock_table(relation regclass, lock_mode text, alone boolean DEFAULT FALSE)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    table_name CONSTANT text := pgttl._name(relation);
+    table_name CONSTANT text := relation::text;
 BEGIN
     EXECUTE format('LOCK TABLE %s%s IN %s MODE', CASE WHEN alone THEN 'ONLY ' END, table_name, lock_mode);
     RETURN to_regclass(table_name) IS NOT DISTINCT FROM relation;

@@ -30,10 +30,14 @@ RETURN concat(pgttl._list(array(
 
 -- The settings that a policy takes from the session that declared it, like its path.
 CREATE OR REPLACE FUNCTION pgttl._current_locale()
-RETURNS jsonb LANGUAGE sql STABLE AS $$
-    SELECT jsonb_object_agg(name, current_setting(name))
-    FROM unnest('{lc_monetary,lc_numeric,lc_time,default_text_search_config,timezone_abbreviations}'::text[]) AS name
-$$;
+RETURNS jsonb LANGUAGE sql STABLE
+RETURN jsonb_build_object(
+    'lc_monetary', current_setting('lc_monetary'),
+    'lc_numeric', current_setting('lc_numeric'),
+    'lc_time', current_setting('lc_time'),
+    'default_text_search_config', current_setting('default_text_search_config'),
+    'timezone_abbreviations', current_setting('timezone_abbreviations')
+);
 
 -- Sets those that differ, for this transaction. Returns what puts them back, or NULL.
 CREATE OR REPLACE FUNCTION pgttl._adopt_locale(locale jsonb)
@@ -42,6 +46,9 @@ DECLARE
     setting record;
     replaced jsonb;
 BEGIN
+    IF locale = pgttl._current_locale() THEN
+        RETURN NULL;
+    END IF;
     FOR setting IN
         SELECT s.key, s.value, current_setting(s.key) AS was FROM jsonb_each_text(locale) AS s
         WHERE current_setting(s.key) <> s.value

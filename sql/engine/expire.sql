@@ -5,16 +5,16 @@
 CREATE OR REPLACE FUNCTION pgttl._key_sql(target pgttl._target, key jsonb)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    given text[] := '{}'::text[];
+    given text[] := target.key_columns;
+    name text;
+    condition text;
 BEGIN
     IF target.key_columns IS NULL THEN
         PERFORM pgttl._refuse(true, '55000', format('%s has no key to find a row by', target.name),
                               'Add a primary key, or a unique key on NOT NULL columns.');
     END IF;
-    IF jsonb_typeof(key) = 'object' THEN
-        given := ARRAY(SELECT jsonb_object_keys(key));
-    END IF;
-    IF given <> target.key_columns THEN
+    IF (CASE WHEN jsonb_typeof(key) = 'object' THEN key ?& given AND key - given = '{}' END) IS NOT TRUE THEN
+        given := ARRAY(SELECT jsonb_object_keys(key) WHERE jsonb_typeof(key) = 'object');
         PERFORM pgttl._refuse(
             NOT EXISTS (SELECT FROM pgttl._unique_keys(target.relation) AS k (names)
                         WHERE k.names @> given AND k.names <@ given),
@@ -22,8 +22,11 @@ BEGIN
             format('Pass a key like {%s}.', (SELECT string_agg(to_json(c) || ': ...', ', ')
                                              FROM unnest(target.key_columns) AS c)));
     END IF;
-    RETURN (SELECT string_agg(format('%I %s %L', e.key, pgttl._equals_sql(target.relation, e.key), e.value), ' AND ')
-            FROM jsonb_each_text(key) AS e);
+    FOREACH name IN ARRAY given LOOP
+        condition := concat(condition || ' AND ',
+                            format('%I %s %L', name, pgttl._equals_sql(target.relation, name), key ->> name));
+    END LOOP;
+    RETURN condition;
 END
 $$;
 
@@ -36,8 +39,11 @@ DECLARE
     judged record;
     attempt pgttl._attempt;
 BEGIN
-    PERFORM pgttl._refuse((context.action).takes_partitions, '0A000',
-        format('policy %L drops partitions, and never settles a single row', policy.name), 'Delete the row yourself.');
+    IF (context.action).takes_partitions THEN
+        PERFORM pgttl._refuse(true, '0A000',
+            format('policy %L drops partitions, and never settles a single row', policy.name),
+            'Delete the row yourself.');
+    END IF;
     PERFORM pgttl._check_session(context);
     IF reason IS NOT NULL THEN
         context.due.recheck := coalesce((context.due).scope, 'true');
@@ -54,10 +60,11 @@ BEGIN
                     WHEN NOT ({free}) THEN 'held' END
         FROM {from} WHERE {key}$sql$, parts
     ), context.moment) AS x (leaf oid, place tid, locator text, matches bigint, verdict text);
-    PERFORM pgttl._refuse(judged.matches > 1, '21000',
-        format('the key matches %s rows among %s and its inheritance children', judged.matches, (context.target).name),
-        'Declare a policy on the child that holds the row.');
-    IF judged.matches IS NULL OR judged.verdict IS NOT NULL THEN
+    IF judged.matches > 1 THEN
+        PERFORM pgttl._refuse(true, '21000', format('the key matches %s rows among %s and its inheritance children',
+                                                    judged.matches, (context.target).name),
+                              'Declare a policy on the child that holds the row.');
+    ELSIF judged.matches IS NULL OR judged.verdict IS NOT NULL THEN
         RETURN coalesce(judged.verdict, 'missing');
     END IF;
 

@@ -26,7 +26,7 @@ BEGIN
     ELSE
         result := pgttl._operate_discreetly(policy, operation, arguments, fresh);
     END IF;
-    PERFORM pgttl._adopt_locale(own_locale);
+    own_locale := pgttl._adopt_locale(own_locale);  -- unlike PERFORM, this starts no executor
     RETURN result;
 END
 $$;

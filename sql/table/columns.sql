@@ -76,10 +76,31 @@ BEGIN
 END
 $$;
 
+-- The first of those, or NULL. A primary key of one column is found without ranking the others.
+CREATE OR REPLACE FUNCTION pgttl._best_key(relation regclass)
+RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    names text[];
+BEGIN
+    SELECT ARRAY[a.attname::text] INTO names
+    FROM pg_index AS i JOIN pg_attribute AS a ON a.attrelid = relation AND a.attnum = i.indkey[0]
+    WHERE i.indrelid = relation AND i.indisprimary AND i.indisvalid AND i.indnkeyatts = 1 AND a.attnotnull;
+    IF NOT FOUND THEN
+        SELECT k.names INTO names FROM pgttl._unique_keys(relation) AS k (names) LIMIT 1;
+    END IF;
+    RETURN names;
+END
+$$;
+
 -- The operator by which a key column is unique. That of citext, say, is not in pg_catalog.
 CREATE OR REPLACE FUNCTION pgttl._equals_sql(relation regclass, key_column text)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    -- Merely starting the join below costs three times this test.
+    PERFORM FROM pg_attribute AS a WHERE a.attrelid = relation AND a.attname = key_column::name AND a.atttypid >= 16384;
+    IF NOT FOUND THEN
+        RETURN '=';
+    END IF;
     RETURN coalesce((
         SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
         FROM pg_attribute AS a
@@ -88,7 +109,7 @@ BEGIN
         JOIN pg_amop AS m ON m.amopfamily = c.opcfamily AND m.amopstrategy = 3
                          AND m.amoplefttype = c.opcintype AND m.amoprighttype = c.opcintype
         JOIN pg_operator AS o ON o.oid = m.amopopr AND o.oprnamespace <> 'pg_catalog'::regnamespace
-        WHERE a.attrelid = relation AND a.attname = key_column::name AND a.atttypid >= 16384 LIMIT 1), '=');
+        WHERE a.attrelid = relation AND a.attname = key_column::name LIMIT 1), '=');
 END
 $$;
 
