@@ -5,12 +5,12 @@ RETURNS text LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     stored CONSTANT pgttl._policies := pgttl._find(policy, 'see');
 BEGIN
-    IF NOT pgttl._may_request(stored.id, 'expire') THEN
-        PERFORM pgttl._refuse(true, '42501',
-            format('role %I may not expire rows under policy %L', current_user, policy),
-            'It needs the level user, and the right to make the same change to any row of the table.');
+    -- A read-only transaction fails on the request before that is checked.
+    IF current_setting('transaction_read_only') = 'on' THEN
+        PERFORM pgttl._require_right_to_expire(stored.id);
     END IF;
-    RETURN pgttl._call(stored, 'expire', jsonb_build_object('key', key, 'reason', reason), 'expire') #>> '{}';
+    RETURN pgttl._call(stored, 'expire', pgttl._with_request(
+        jsonb_build_object('key', key, 'reason', reason), stored.id, 'expire')) #>> '{}';
 END
 $$;
 

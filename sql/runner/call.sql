@@ -23,8 +23,7 @@ BEGIN
     END IF;
     -- A session that may drive needs no request, and so reaches the runner with nothing written.
     IF needs <> 'drive' OR (needs = 'drive' AND NOT pgttl._may_drive(policy.home, pgttl._session_role())) THEN
-        INSERT INTO pgttl._allowed_requests AS r (subject_id, operation) VALUES (policy.id, needs)
-        RETURNING arguments || jsonb_build_object('slot', r.slot::text) INTO arguments;
+        arguments := pgttl._with_request(arguments, policy.id, needs);
     END IF;
     EXECUTE format('SELECT %I.run_%s($1, $2)', policy.home, policy.id) INTO result USING operation, arguments;
     RETURN result;

@@ -2,16 +2,25 @@
 -- pgttl._requests, through a view that checks it, and the routine takes that row out again.
 
 -- Could the current role make the policy's change itself, to any row of the table?
-CREATE OR REPLACE FUNCTION pgttl._could_change(policy pgttl._policies, relation regclass)
+CREATE OR REPLACE FUNCTION pgttl._could_change(policy pgttl._policies, relation regclass, action pgttl._action)
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    privileges CONSTANT text[] := (pgttl._action_named(policy.action)).privileges;
+    privilege text;
 BEGIN
-    RETURN has_any_column_privilege(relation, 'SELECT') AND NOT row_security_active(relation)
-       AND NOT EXISTS (SELECT FROM unnest(privileges) AS privilege WHERE NOT has_table_privilege(relation, privilege))
-       AND NOT EXISTS (SELECT FROM pg_attribute AS a
-                       WHERE a.attrelid = relation AND a.attname = ANY (policy.assigned_columns)
-                         AND NOT has_column_privilege(relation, a.attnum, 'UPDATE'));
+    FOREACH privilege IN ARRAY action.privileges LOOP
+        IF NOT has_table_privilege(relation, privilege) THEN
+            RETURN false;
+        END IF;
+    END LOOP;
+    IF policy.assigned_columns <> '{}' THEN
+        PERFORM FROM pg_attribute AS a
+        WHERE a.attrelid = relation AND a.attname = ANY (policy.assigned_columns)
+          AND NOT has_column_privilege(relation, a.attnum, 'UPDATE');
+        IF FOUND THEN
+            RETURN false;
+        END IF;
+    END IF;
+    RETURN has_any_column_privilege(relation, 'SELECT') AND NOT row_security_active(relation);
 END
 $$;
 
@@ -27,8 +36,22 @@ BEGIN
         WHEN 'drive' THEN pgttl._may_drive(policy.home)
         WHEN 'own' THEN pgttl._owns(policy.home) OR pgttl._owns_table(relation)
         WHEN 'expire' THEN (pgttl._owns(policy.home) OR pgttl._has_level('user'))
-            AND (relation IS NULL OR pgttl._could_change(policy, relation))
+            AND (relation IS NULL OR pgttl._could_change(policy, relation, pgttl._action_named(policy.action)))
     END, false);
+END
+$$;
+
+-- True, or the error that the caller of expire_* should see. With it in the view, the right is checked only once.
+CREATE OR REPLACE FUNCTION pgttl._require_right_to_expire(policy_id bigint)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT pgttl._may_request(policy_id, 'expire') THEN
+        PERFORM pgttl._refuse(true, '42501',
+            format('role %I may not expire rows under policy %L', current_user,
+                   (SELECT s.name FROM pgttl._seen_policies AS s WHERE s.id = policy_id)),
+            'It needs the level user, and the right to make the same change to any row of the table.');
+    END IF;
+    RETURN true;
 END
 $$;
 
@@ -44,8 +67,19 @@ WHERE CASE
             SELECT FROM pgttl._claimable_subscriptions AS s
             WHERE s.id = r.subject_id
         )
+    WHEN r.operation = 'expire' THEN pgttl._require_right_to_expire(r.subject_id)
     ELSE pgttl._may_request(r.subject_id, r.operation)
 END;
+
+-- The arguments for a runner, with the proof of a right among them.
+CREATE OR REPLACE FUNCTION pgttl._with_request(arguments jsonb, policy_id bigint, needs text)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO pgttl._allowed_requests AS r (subject_id, operation) VALUES (policy_id, needs)
+    RETURNING arguments || jsonb_build_object('slot', r.slot::text) INTO arguments;
+    RETURN arguments;
+END
+$$;
 
 -- Found by ctid: reading an index would give SERIALIZABLE callers conflicts with each other.
 CREATE OR REPLACE FUNCTION pgttl._take_request(slot tid, subject bigint, for_operation text)
