@@ -42,18 +42,21 @@ $$;
 -- and restores, and goes with it without CASCADE.
 CREATE OR REPLACE FUNCTION pgttl._relation(home text, policy_id bigint)
 RETURNS regclass LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    anchor CONSTANT name := 'table_' || policy_id;
+    home_id CONSTANT oid := to_regnamespace(home);
+    relation oid;
 BEGIN
-    RETURN (SELECT s.stxrelid FROM pg_statistic_ext AS s
-            WHERE s.stxname = ('table_' || policy_id)::name
-              AND s.stxnamespace = to_regnamespace(home));
+    SELECT s.stxrelid INTO relation FROM pg_statistic_ext AS s WHERE s.stxname = anchor AND s.stxnamespace = home_id;
+    RETURN relation;
 END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._owns_table(relation regclass)
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM pg_class AS c
-                   WHERE c.oid = relation AND pg_has_role(c.relowner, 'USAGE'));
+    PERFORM FROM pg_class AS c WHERE c.oid = relation AND pg_has_role(c.relowner, 'USAGE');
+    RETURN FOUND;
 END
 $$;
 

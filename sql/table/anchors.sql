@@ -8,11 +8,12 @@ CREATE OR REPLACE FUNCTION pgttl._column_fault(policy pgttl._policies, relation 
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     types CONSTANT text[] := pgttl._column_types(relation, policy.used_columns);
-    anchored CONSTANT text := (
-        SELECT (pg_get_statisticsobjdef_expressions(s.oid))[1] FROM pg_statistic_ext AS s
-        WHERE s.stxname = ('columns_' || policy.id)::name AND s.stxnamespace = to_regnamespace(policy.home)
-          AND s.stxrelid = relation);
+    anchor CONSTANT name := 'columns_' || policy.id;
+    home_id CONSTANT oid := to_regnamespace(policy.home);
+    anchored text;
 BEGIN
+    SELECT (pg_get_statisticsobjdef_expressions(s.oid))[1] INTO anchored FROM pg_statistic_ext AS s
+    WHERE s.stxname = anchor AND s.stxnamespace = home_id AND s.stxrelid = relation;
     IF anchored IS NULL THEN
         RETURN format('one of the columns that it uses (%s) was dropped',
                       pgttl._list(policy.used_columns, '%I'));
