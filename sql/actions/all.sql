@@ -4,15 +4,15 @@ CREATE OR REPLACE FUNCTION pgttl._action_named(name text)
 RETURNS pgttl._action LANGUAGE plpgsql STABLE AS $$
 DECLARE
     traits CONSTANT regprocedure := to_regprocedure(format('pgttl.%I()', concat('_action_', left(name, 50))));
-    stated record;
+    stated pgttl._action[];
     action pgttl._action;
 BEGIN
     IF traits IS NULL THEN
         PERFORM pgttl._check_choice('action', name, ARRAY(SELECT a.name FROM pgttl._actions() AS a));
     END IF;
-    -- As one value: a column for each field would double the cost.
-    EXECUTE format('SELECT %s AS action', traits) INTO stated;
-    action := stated.action;
+    -- The array keeps it one value: a column for each field would double the cost.
+    EXECUTE format('SELECT ARRAY[%s]', traits) INTO stated;
+    action := stated[1];
     action.name := name;
     action.parts := '{}';
     action.holds_rows := false;

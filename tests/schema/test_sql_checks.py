@@ -30,7 +30,7 @@ def test_plpgsql_check_finds_nothing(db):
     # This COMMIT is meant to fail: its error tells whether the caller is in a transaction.
     meant = ("_first_transaction", 6, "error", "cannot commit while a subtransaction is active")
     # These call what they are given. Their callers, and the routines that they reach, are checked.
-    dispatchers = {"_query", "_action_named", "_compile_action", "_prepare_action"}
+    dispatchers = {"_query", "_compile_action", "_prepare_action"}
     found = admin.rows(CHECK)
     dynamic = [row for row in found if row[3] == "cannot determinate a result of dynamic SQL"]
     assert {row[0] for row in dynamic} == dispatchers
