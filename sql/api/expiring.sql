@@ -4,13 +4,24 @@ CREATE OR REPLACE FUNCTION pgttl._expire_by_key(policy text, key jsonb, reason t
 RETURNS text LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     stored CONSTANT pgttl._policies := pgttl._find(policy, 'see');
+    glance boolean := reason IS NULL;
+    verdict text;
 BEGIN
+    -- Only a session that is the declarer's own has no other role for an expression to go back to.
+    IF glance AND current_user = session_user AND pgttl._owns(stored.home)
+            AND pgttl._declarer(stored.home, stored.id) = current_user THEN
+        verdict := pgttl._own_glance(stored.id, key);
+        IF verdict IS NOT NULL THEN
+            RETURN verdict;
+        END IF;
+        glance := false;
+    END IF;
     -- A read-only transaction fails on the request before that is checked.
     IF current_setting('transaction_read_only') = 'on' THEN
         PERFORM pgttl._require_right_to_expire(stored.id);
     END IF;
     RETURN pgttl._call(stored, 'expire', pgttl._with_request(
-        jsonb_build_object('key', key, 'reason', reason), stored.id, 'expire')) #>> '{}';
+        jsonb_build_object('key', key, 'reason', reason, 'glance', glance), stored.id, 'expire')) #>> '{}';
 END
 $$;
 

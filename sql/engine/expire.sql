@@ -30,6 +30,12 @@ BEGIN
 END
 $$;
 
+-- The arms of a CASE for the verdicts that need no guard.
+CREATE OR REPLACE FUNCTION pgttl._not_lapsed_sql(due pgttl._due)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN 'WHEN (' || coalesce((due).scope, 'true') || ') IS NOT TRUE THEN ''out_of_scope'''
+|| ' WHEN (' || (due).recheck || ') IS NOT TRUE THEN ''not_due''';
+
 -- With a reason, the deadline is ignored.
 CREATE OR REPLACE FUNCTION pgttl._expire(policy pgttl._policies, key jsonb, reason text)
 RETURNS text LANGUAGE plpgsql AS $$
@@ -48,16 +54,14 @@ BEGIN
     IF reason IS NOT NULL THEN
         context.due.recheck := coalesce((context.due).scope, 'true');
     END IF;
-    parts := jsonb_build_object('key', pgttl._key_sql(context.target, key), 'recheck', (context.due).recheck,
-                                'strength', pgttl._lock_strength(context));
+    parts := jsonb_build_object('key', pgttl._key_sql(context.target, key), 'strength', pgttl._lock_strength(context),
+                                'not_lapsed', pgttl._not_lapsed_sql(context.due));
 
     -- Lock, then read the clock, then judge under a new snapshot: the wait may have been long.
     PERFORM pgttl._query(pgttl._statement(context, 'SELECT 1 FROM {from} WHERE {key} {strength}', parts));
     context.moment := clock_timestamp();
     SELECT * INTO judged FROM pgttl._query(pgttl._statement(context, $sql$
-        SELECT {place}, {locator}, count(*) OVER (),
-               CASE WHEN {scope} IS NOT TRUE THEN 'out_of_scope' WHEN ({recheck}) IS NOT TRUE THEN 'not_due'
-                    WHEN NOT ({free}) THEN 'held' END
+        SELECT {place}, {locator}, count(*) OVER (), CASE {not_lapsed} WHEN NOT ({free}) THEN 'held' END
         FROM {from} WHERE {key}$sql$, parts
     ), context.moment) AS x (leaf oid, place tid, locator text, matches bigint, verdict text);
     IF judged.matches > 1 THEN

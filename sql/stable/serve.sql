@@ -21,6 +21,9 @@ BEGIN
     own_locale := pgttl._adopt_locale(policy.locale);
     IF operation = 'batch' THEN
         result := to_jsonb(pgttl._serve_batch(policy, arguments, fresh));
+    ELSIF operation = 'expire' AND arguments -> 'glance' = 'true' THEN
+        result := coalesce(to_jsonb(pgttl._glance(policy, arguments -> 'key')),
+                           pgttl._operate(policy, operation, arguments, fresh));
     ELSIF operation = 'expire' OR pgttl._owns(policy.home, pgttl._session_role()) THEN
         result := pgttl._operate(policy, operation, arguments, fresh);
     ELSE

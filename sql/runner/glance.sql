@@ -1,0 +1,82 @@
+-- Nearly every call of expire_if_due finds that there is nothing to do. A glance gives those verdicts
+-- without opening the policy. It changes no row, and leaves whatever it cannot tell to pgttl._expire.
+
+-- A table in which pgttl._open has no fault to find, and in which a key names at most one row.
+CREATE OR REPLACE FUNCTION pgttl._is_plain(relation regclass)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM FROM pg_class AS c
+    WHERE c.oid = relation AND c.relkind = 'r' AND NOT c.relhassubclass AND NOT c.relhasrules
+      AND NOT EXISTS (SELECT FROM pg_index AS i WHERE i.indrelid = relation AND NOT i.indimmediate);
+    RETURN FOUND AND NOT row_security_active(relation) AND NOT pgttl._is_distributed(relation);
+END
+$$;
+
+-- not_due or out_of_scope, with the row locked; missing; or NULL. It runs as the declarer.
+-- The planner would read a small catalog whole, which costs more here than its index does.
+CREATE OR REPLACE FUNCTION pgttl._glance(policy pgttl._policies, key jsonb)
+RETURNS text LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    context pgttl._context;
+    target pgttl._target;
+    row_sql text;
+    verdict text;
+BEGIN
+    -- An archive can be at fault too, and an old snapshot can hide a fault.
+    IF policy.bindings IS NULL OR policy.bindings @> '[{"kind": "archive"}]' OR NOT pgttl._read_committed() THEN
+        RETURN NULL;
+    END IF;
+    -- A tree must not be locked whole: one of its leaves may be busy.
+    SELECT c.oid INTO target.relation FROM pg_class AS c
+    WHERE c.oid = pgttl._relation(policy.home, policy.id) AND NOT c.relhassubclass;
+    context.action := pgttl._action_named(policy.action);
+    IF NOT FOUND OR NOT pgttl._could_change(policy, target.relation, context.action) THEN
+        RETURN NULL;
+    END IF;
+    target.relation := pgttl._lock_own_table(policy, 'ROW EXCLUSIVE');
+    IF NOT pgttl._is_plain(target.relation) THEN
+        RETURN NULL;
+    ELSIF policy.bindings <> '[]' THEN
+        PERFORM pgttl._lock_bound_tables(policy);
+        PERFORM pgttl._broken(policy, pgttl._binding_fault(policy));
+    END IF;
+    target.name := target.relation::text;
+    target.key_columns := pgttl._best_key(target.relation);
+    context.policy := policy;
+    context.due := pgttl._rules_of(policy, 'clock_timestamp()');
+    PERFORM pgttl._check_session(context);
+    row_sql := format('%s AS %I, %s WHERE %s', target.name, policy.row_name, pgttl._under_sql(policy.search_path),
+                      pgttl._key_sql(target, key));
+
+    -- A lock that was had without waiting has aged neither the clock nor the snapshot, so one statement does.
+    SELECT * INTO verdict FROM pgttl._query(format('SELECT CASE %s ELSE ''lapsed'' END FROM %s %s SKIP LOCKED',
+        pgttl._not_lapsed_sql(context.due), row_sql, pgttl._lock_strength(context))) AS x (verdict text);
+    IF verdict IS NOT NULL THEN
+        RETURN nullif(verdict, 'lapsed');
+    END IF;
+    -- There is no such row, or another transaction has it locked.
+    PERFORM FROM pgttl._query('SELECT true FROM ' || row_sql) AS x (is_there boolean) WHERE x.is_there;
+    RETURN CASE WHEN NOT FOUND THEN 'missing' END;
+END
+$$;
+
+-- For the declarer, who needs no runner and no request. It sets the scene as pgttl._serve does.
+CREATE OR REPLACE FUNCTION pgttl._own_glance(policy_id bigint, key jsonb)
+RETURNS text LANGUAGE plpgsql SET row_security = off AS $$
+DECLARE
+    policy pgttl._policies;
+    own_locale jsonb;
+    verdict text;
+BEGIN
+    IF NOT pgttl._read_committed() OR NOT pgttl._share_policy(policy_id, wait => false) THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO policy FROM pgttl._own_policies AS p WHERE p.id = policy_id;
+    IF FOUND AND policy.dropped_at IS NULL THEN
+        own_locale := pgttl._adopt_locale(policy.locale);
+        verdict := pgttl._glance(policy, key);
+        own_locale := pgttl._adopt_locale(own_locale);
+    END IF;
+    RETURN verdict;
+END
+$$;
