@@ -1,6 +1,6 @@
 -- A home is a schema, owned by the installer, in which one role that declares policies may create.
--- It holds each policy's runner, gate and anchors. With a schema per role, no owner can squat on
--- or overload the name of another's runner.
+-- It holds each policy's runner, gate, waker and anchors. With a schema per role, no owner can squat
+-- on or overload the name of another's runner.
 
 CREATE OR REPLACE VIEW pgttl._homes AS
 SELECT
@@ -138,6 +138,52 @@ BEGIN
 END
 $$;
 
+-- The functions of pgttl's own triggers on these tables. A user's function is never among them,
+-- whatever its name: only the installer owns one in a home.
+CREATE OR REPLACE FUNCTION pgttl._wakers(members oid[])
+RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN 'pgttl._notify'::regproc::oid || ARRAY(
+        SELECT x.id FROM (SELECT DISTINCT g.tgfoid FROM pg_trigger AS g
+                          WHERE g.tgrelid = ANY (members) AND NOT g.tgisinternal) AS x (id)
+        WHERE (SELECT f.proname ~ '^wake_[0-9]+_[0-9a-f]{32}$'
+                      AND f.pronamespace::regnamespace::text ~ '^"?pgttl_owner_[0-9]+"?$'
+                      AND f.proowner = (SELECT n.nspowner FROM pg_namespace AS n WHERE n.nspname = 'pgttl')
+               FROM pg_proc AS f WHERE f.oid = x.id));
+END
+$$;
+
+-- Drops the wakers and sieves that a policy no longer has, with their triggers. Anyone may call it.
+CREATE OR REPLACE FUNCTION pgttl._drop_wakers(policy_id bigint)
+RETURNS void LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+    -- A range is read from the index in every plan. "`" is the character after "_".
+    first_name CONSTANT name := format('wake_%s_', policy_id);
+    last_name CONSTANT name := format('wake_%s`', policy_id);
+    own_name text;
+BEGIN
+    FOR own_name IN
+        SELECT format('%I.%I', p.home, x.name) FROM pgttl._policies AS p, LATERAL (
+            SELECT f.proname FROM pg_proc AS f
+            WHERE f.proname BETWEEN first_name AND last_name AND f.pronamespace = to_regnamespace(p.home)
+            UNION
+            SELECT y.typname FROM pg_type AS y
+            WHERE y.typname BETWEEN first_name AND last_name AND y.typnamespace = to_regnamespace(p.home)
+        ) AS x (name)
+        WHERE p.id = policy_id AND x.name ~ '^wake_[0-9]+_[0-9a-f]{32}$'
+          AND (p.dropped_at IS NOT NULL OR right(x.name, 32) IS DISTINCT FROM p.trigger_hash)
+    LOOP
+        EXECUTE format('DROP FUNCTION IF EXISTS %s() CASCADE', own_name);
+        BEGIN
+            EXECUTE format('DROP DOMAIN IF EXISTS %s', own_name);
+        EXCEPTION WHEN dependent_objects_still_exist OR wrong_object_type THEN
+            NULL;  -- CASCADE would take a user's column of that type
+        END;
+    END LOOP;
+END
+$$;
+
 -- Runs as the installer, who owns the home and so may drop whatever is in it. It acts only on a
 -- policy that is already marked as dropped, so anyone may call it.
 CREATE OR REPLACE FUNCTION pgttl._clear_home(policy_id bigint)
@@ -151,6 +197,7 @@ BEGIN
     IF home IS NULL THEN
         RETURN;
     END IF;
+    PERFORM pgttl._drop_wakers(policy_id);
     EXECUTE format('DROP SEQUENCE IF EXISTS %I.gate_%s CASCADE', home, policy_id);
     PERFORM pgttl._drop_anchors(home, policy_id);
     EXECUTE format('DROP FUNCTION IF EXISTS %I.run_%s(text, jsonb)', home, policy_id);

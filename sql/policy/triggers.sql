@@ -1,78 +1,108 @@
--- The two triggers that wake the supervisor.
+-- The two triggers that wake the supervisor. wakers.sql has what they are made of.
 
 CREATE OR REPLACE FUNCTION pgttl._triggers(policy pgttl._policies)
-RETURNS SETOF pg_trigger LANGUAGE sql STABLE AS $$
+RETURNS SETOF pg_trigger LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    members CONSTANT oid[] := ARRAY(SELECT x.member FROM pgttl._tree(pgttl._relation(policy.home, policy.id)) AS x);
+    wakers CONSTANT oid[] := pgttl._wakers(members);
+BEGIN
+    RETURN QUERY
     SELECT g.* FROM pg_trigger AS g
-    WHERE g.tgrelid = ANY (ARRAY(SELECT x.member FROM pgttl._tree(pgttl._relation(policy.home, policy.id)) AS x))
-      AND g.tgfoid = 'pgttl._notify'::regproc
-      AND g.tgargs = convert_to(policy.id::text, 'UTF8') || '\x00'::bytea
+    WHERE g.tgrelid = ANY (members) AND g.tgfoid = ANY (wakers)
+      AND g.tgargs = convert_to(policy.id::text, 'UTF8') || '\x00'::bytea;
+END
 $$;
 
+-- Those of release 0.1.0 work too, and go when their policy is refreshed.
 CREATE OR REPLACE FUNCTION pgttl._triggers_work(policy pgttl._policies)
 RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT count(*) FILTER (WHERE g.tgrelid = pgttl._relation(policy.home, policy.id))
                = CASE policy.wake WHEN 'notify' THEN 2 ELSE 0 END
-       AND coalesce(bool_and(g.tgenabled = 'A'), true)
+       AND coalesce(bool_and(g.tgenabled = 'A' AND (g.tgfoid = (SELECT pgttl._whole_waker(policy))
+               OR (g.tgfoid = 'pgttl._notify'::regproc AND policy.generated_by IS DISTINCT FROM pgttl._build())
+           ) IS TRUE), true)
     FROM pgttl._triggers(policy) AS g
 $$;
 
--- Their WHEN conditions. A writer who may not read the gate notifies instead.
-CREATE OR REPLACE FUNCTION pgttl._trigger_conditions(context pgttl._context, OUT on_insert text, OUT on_update text)
-LANGUAGE plpgsql AS $$
-DECLARE
-    policy CONSTANT pgttl._policies := context.policy;
-    relation CONSTANT regclass := (context.target).relation;
-    mark CONSTANT pgttl._rendering := pgttl._render(policy, relation, 'key', (context.due).mark);
-    scope CONSTANT pgttl._rendering := pgttl._render(policy, relation, 'predicate', (context.due).scope);
-    early CONSTANT text := pgttl._early_sql(policy, mark.on_new, format(
-        'CASE WHEN has_sequence_privilege(%1$L::regclass, ''SELECT'') THEN pg_sequence_last_value(%1$L) ELSE %2$s END',
-        pgttl._gate(policy), pgttl._gate_value(policy, NULL)));
+-- Their WHEN conditions. Each node of these is parsed again for each statement that writes.
+CREATE OR REPLACE FUNCTION pgttl._trigger_conditions(
+    policy_id bigint, mark pgttl._rendering, scope pgttl._rendering, sieve text, OUT on_insert text, OUT on_update text
+)
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    on_insert := concat_ws(' AND ', scope.on_new, early);
-    on_update := concat_ws(' AND ', scope.on_new,
-        format('(%s IS DISTINCT FROM %s%s)', mark.on_new, mark.on_old, ' OR ' || scope.on_old || ' IS NOT TRUE'),
-        early);
+    on_insert := format('CAST(%s AS %s) IS NOT NULL AND current_setting(%s, true) = ''+''',
+                        mark.on_new, sieve, pgttl._answer_sql(policy_id));
+    on_update := CASE WHEN scope.plain IS NOT NULL THEN on_insert
+                      ELSE format('%s IS DISTINCT FROM %s AND %s', mark.on_new, mark.on_old, on_insert) END;
 END
+$$;
+
+-- The triggers run as the writer, and some servers keep these functions from ordinary roles.
+CREATE OR REPLACE FUNCTION pgttl._check_writers_rights()
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(true, '42501', format('not every writer may call %s, which the triggers do', routine),
+                         'Grant EXECUTE on it to PUBLIC, or pass wake => ''poll''.')
+    FROM unnest(ARRAY['set_config(text, text, boolean)', 'current_setting(text, boolean)', 'pg_notify(text, text)',
+                      'pg_sequence_last_value(regclass)']) AS routine
+    WHERE NOT has_function_privilege('public', routine, 'EXECUTE')
 $$;
 
 -- Row triggers reach partitions and, with ENABLE ALWAYS, logical replication. They list no
 -- columns, since a BEFORE trigger can change a column that the UPDATE does not name.
--- Triggers that are as they should be stay, and lock nothing. Returns their hash.
-CREATE OR REPLACE FUNCTION pgttl._attach_triggers(context pgttl._context)
-RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgttl._make_triggers(
+    policy pgttl._policies, target pgttl._target, mark pgttl._rendering, scope pgttl._rendering
+)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    policy CONSTANT pgttl._policies := context.policy;
-    target CONSTANT pgttl._target := context.target;
+    waker CONSTANT text := format('%I.%I', policy.home, pgttl._waker_name(policy));
     conditions record;
-    hash text;
-    trigger_name name;
     event text;
 BEGIN
-    IF policy.wake = 'notify' THEN
-        SELECT * INTO conditions FROM pgttl._trigger_conditions(context);
-        hash := md5(conditions::text);
-    END IF;
-    IF hash IS NOT DISTINCT FROM policy.trigger_hash AND pgttl._triggers_work(policy) THEN
-        RETURN hash;
-    END IF;
-    FOR trigger_name IN
-        SELECT g.tgname FROM pgttl._triggers(policy) AS g
-        WHERE g.tgrelid = target.relation AND (hash IS NULL
-            OR g.tgname !~ format('^pgttl_%s_(insert|update)$', policy.id))
-    LOOP
-        EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, target.name);
-    END LOOP;
-    IF hash IS NULL THEN
-        RETURN NULL;
-    END IF;
+    SELECT * INTO conditions FROM pgttl._trigger_conditions(policy.id, mark, scope, waker);
     -- Unlike DROP, OR REPLACE holds up no reader.
     FOREACH event IN ARRAY ARRAY['insert', 'update'] LOOP
         EXECUTE format(
             'CREATE OR REPLACE TRIGGER pgttl_%1$s_%2$s AFTER %2$s ON %3$s FOR EACH ROW WHEN (%4$s)'
-            ' EXECUTE FUNCTION pgttl._notify(%1$s)', policy.id, event, target.name,
-            CASE event WHEN 'insert' THEN conditions.on_insert ELSE conditions.on_update END);
+            ' EXECUTE FUNCTION %5$s(%1$s)', policy.id, event, target.name,
+            CASE event WHEN 'insert' THEN conditions.on_insert ELSE conditions.on_update END, waker);
         EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER pgttl_%s_%s', target.name, policy.id, event);
     END LOOP;
-    RETURN hash;
+END
+$$;
+
+-- Triggers that are as they should be stay, and lock nothing. Stores their hash, and returns it.
+CREATE OR REPLACE FUNCTION pgttl._attach_triggers(context pgttl._context)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    policy pgttl._policies := context.policy;
+    target CONSTANT pgttl._target := context.target;
+    mark pgttl._rendering;
+    scope pgttl._rendering;
+    body text;
+    trigger_name name;
+BEGIN
+    IF policy.wake = 'notify' THEN
+        PERFORM pgttl._check_writers_rights();
+        mark := pgttl._render(policy, target.relation, 'key', (context.due).mark);
+        scope := pgttl._render(policy, target.relation, 'predicate', (context.due).scope);
+        body := pgttl._waker_body(context, mark, scope,
+                                  pgttl._trigger_conditions(policy.id, mark, scope, 'sieve')::text);
+    END IF;
+    policy.trigger_hash := pgttl._waker_hash(body);
+    policy.generated_by := pgttl._build();  -- so that no trigger of release 0.1.0 passes
+    UPDATE pgttl._own_policies AS x SET trigger_hash = policy.trigger_hash WHERE x.id = policy.id;
+    PERFORM pgttl._make_waker(policy.id, body);
+    IF policy.trigger_hash IS DISTINCT FROM (context.policy).trigger_hash OR NOT pgttl._triggers_work(policy) THEN
+        FOR trigger_name IN
+            SELECT g.tgname FROM pgttl._triggers(policy) AS g
+            WHERE g.tgrelid = target.relation
+              AND (body IS NULL OR g.tgname !~ format('^pgttl_%s_(insert|update)$', policy.id))
+        LOOP
+            EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, target.name);
+        END LOOP;
+        PERFORM pgttl._make_triggers(policy, target, mark, scope) WHERE body IS NOT NULL;
+    END IF;
+    PERFORM pgttl._drop_wakers(policy.id);
+    RETURN policy.trigger_hash;
 END
 $$;

@@ -196,3 +196,66 @@ def test_a_restore_without_owners_or_grants_falls_to_the_restorer(db, bare):
     assert "updated" in install(bare.dsn)
     assert bare.run() == 2
     assert writer.count("pgttl.policies") == 0
+
+
+@pytest.mark.parametrize("scope", ["status = 'open'", "status IN ('open', 'new')"])
+@pytest.mark.parametrize("shape", ["", "PARTITION BY RANGE (id)"])
+def test_a_column_of_the_scope_may_be_widened(db, scope, shape):
+    alice = db.role("alice", "owner")
+    alice(
+        f"CREATE TABLE t (id int PRIMARY KEY, expires_at timestamptz, status varchar(10)) {shape}"
+    )
+    if shape:
+        alice("CREATE TABLE part PARTITION OF t DEFAULT")
+    alice.declare(only_when=scope)
+    alice(f"INSERT INTO t VALUES (1, {FUTURE}, 'open')")
+    supervisor = db.supervise().asleep()
+    alice("ALTER TABLE t ALTER COLUMN status TYPE varchar(20)")
+    alice(f"INSERT INTO t VALUES (2, {PAST}, 'open'), (3, {PAST}, 'awaiting_approval')")
+    wait_for(lambda: alice.ids() == [1, 3])
+    supervisor.asleep()
+    assert db.status().state == "ok"
+    assert set(db.findings()) <= {"uncovered_values"}
+
+
+MADE = r"""SELECT proname FROM pg_proc WHERE proname LIKE 'wake\_%'
+    UNION ALL SELECT typname FROM pg_type WHERE typname LIKE 'wake\_%'"""
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DROP FUNCTION {} CASCADE",
+        "DROP DOMAIN {} CASCADE",
+        "ALTER DOMAIN {} DROP CONSTRAINT sieve",
+        "DROP SEQUENCE pgttl_owner_1.gate_1 CASCADE",
+        "CREATE OR REPLACE FUNCTION {}() RETURNS trigger LANGUAGE plpgsql"
+        " SET search_path = pg_catalog, pg_temp AS 'BEGIN RETURN NULL; END'",
+    ],
+)
+def test_a_damaged_waker_fails_no_write_and_is_repaired_by_declaring_again(db, damage):
+    db.table()
+    db.declare()
+    db(damage.format("pgttl_owner_1." + db.column(MADE)[0]))
+    db.session()(f"INSERT INTO t VALUES (1, {FUTURE})")
+    assert "disabled_trigger" in db.findings()
+    db.declare()
+    assert set(db.findings()) == {"no_driver"}
+    db.supervise().asleep()
+    db(f"INSERT INTO t VALUES (2, {PAST})")
+    assert wait_for(db.audited) == [2]
+
+
+def test_a_replace_or_a_drop_leaves_no_waker_behind(db):
+    db.table()
+    db.declare()
+    first = db.column(MADE)
+    db.declare(after="1 day", replace=True)
+    assert len(db.column(MADE)) == 2
+    assert db.column(MADE) != first
+    db.declare(wake="poll", replace=True)
+    assert db.column(MADE) == []
+    db.declare(wake="notify", replace=True)
+    db("SELECT pgttl.drop_policy('t')")
+    assert db.column(MADE) == []
+    assert db.count("pg_trigger WHERE tgrelid = 't'::regclass") == 0

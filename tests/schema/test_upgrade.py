@@ -87,6 +87,16 @@ def upgrade_the_schema_alone(db):
     db(Sources().script())
 
 
+def test_a_stale_policys_triggers_still_notify(old):
+    upgrade_the_schema_alone(old.db)
+    assert "disabled_trigger" not in old.db.findings()
+    leader = old.db.session()
+    leader("LISTEN pgttl; SELECT pg_advisory_lock(pgttl._lock_class('leader'), 0)")
+    leader("SELECT pgttl._set_gate(1, 9000000000000000000)")
+    old.alice(f"INSERT INTO t VALUES (20, {FUTURE})")
+    assert [n.payload for n in leader.conn.notifies(timeout=5, stop_after=1)] == ["write 1"]
+
+
 def test_a_stale_policy_works_and_declaring_again_repairs_it(old):
     upgrade_the_schema_alone(old.db)
     assert old.alice.findings()["stale"].severity == "warning"
