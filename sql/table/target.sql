@@ -142,7 +142,8 @@ BEGIN
                target.direct AND NOT (target.has_children AND count(*) FILTER (WHERE g.tgtype & 1 = 0) > 0)
         INTO target.has_triggers, target.can_veto, target.direct
         FROM pg_trigger AS g
-        WHERE g.tgrelid = ANY (members) AND NOT g.tgisinternal AND g.tgfoid <> 'pgttl._notify'::regproc;
+        WHERE g.tgrelid = ANY (members) AND NOT g.tgisinternal
+          AND g.tgfoid <> ALL (CAST((SELECT pgttl._wakers(members)) AS oid[]));
     END IF;
 
     IF tree.triggers AND NOT target.has_children THEN
