@@ -142,18 +142,3 @@ BEGIN
         ELSE (extract(epoch FROM clock) - 946684800) * 1e6 END);
 END
 $$;
-
--- True for a deadline that is below the gate. It runs as the writer and must never raise, so
--- nothing is added to the row's value. A sequence does not roll back, so the gate may hold a value
--- in another deadline's terms: it is cut to this one's range.
-CREATE OR REPLACE FUNCTION pgttl._early_sql(policy pgttl._policies, deadline_sql text, gate_sql text)
-RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT pgttl._fill(CASE
-        WHEN policy.epoch_unit IS NOT NULL THEN '{deadline} > 0 AND {deadline} < {gate}'
-        WHEN policy.deadline_type = 'date' THEN '{deadline} < date ''2000-01-01'''
-            ' + CAST(int8larger(-2451545, int8smaller({gate}, 100000000)) AS integer)'
-        ELSE '{deadline} < {type} ''2000-01-01 00:00+00'''
-            ' + int8larger(-211800000000000000, int8smaller({gate}, 9000000000000000000))'
-            ' * interval ''1 microsecond''' END,
-        jsonb_build_object('deadline', deadline_sql, 'gate', gate_sql, 'type', policy.deadline_type))
-$$;
