@@ -17,12 +17,12 @@ BROKEN = {
         "CASE WHEN policy.after = '0' THEN '$1 + ''200 ms'''",
     ),
     "cancelled or held, and lost": ("'(%s) IS FALSE'", "'(%s) IS NOT NULL'"),
-    "forgotten": ("PERFORM pg_notify('pgttl', 'write ' || TG_ARGV[0]);", "NULL;"),
+    "forgotten": ("    RETURN led;\nEXCEPTION", "    RETURN false;\nEXCEPTION"),
     "not one audit row": ("IF outcome.settled = 0 THEN\n", "IF outcome.settled <= 1 THEN\n"),
     "event lost or invented": ("NEW.keys, NEW.data) AS r;", "NEW.keys, NEW.data) AS r LIMIT 1;"),
     "application error": (
-        "    PERFORM set_config('pgttl.notified'",
-        "    ASSERT random() < 0.5;\n    PERFORM set_config('pgttl.notified'",
+        "    place text;\n",
+        "    place text := 1 / random()::integer;\n",
     ),
 }
 
