@@ -134,7 +134,7 @@ def _each(conn: Connection, statement: str, times: int) -> float:
 
 
 def _partitions(lab: Lab) -> Iterator[Result]:
-    """Half of the partitions are past, and empty. A wake-up is a write, a look, a pass and a look."""
+    """Half of the partitions are past, and empty. A wake-up is a write, two looks and a pass."""
     lags, costs = {}, {}
     for count in (lab.rows(1500), 10):
         script = f"""CREATE TABLE t (id bigint, expires_at timestamptz) PARTITION BY RANGE

@@ -60,7 +60,7 @@ BEGIN
         stay_until := clock_timestamp();
         ids := ARRAY(SELECT r.id FROM pgttl._roster AS r JOIN pgttl._health AS h ON h.policy_id = r.id
                      WHERE CASE WHEN NOT r.dropped THEN
-                         greatest(h.last_batch_at, coalesce((pgttl._glance(r.id, false)).work_at, 'infinity'))
+                         greatest(h.last_batch_at, coalesce((pgttl._quick_standing(r.id, false)).work_at, 'infinity'))
                              < stay_until - interval '10 s' END);
     ELSE
         stay_until := stop_at;

@@ -5,7 +5,9 @@
 -- and look once more as each ends. A silent row is never before the gate that its writer read, which
 -- says how much of what lies below the floor has to be read again.
 
-CREATE OR REPLACE FUNCTION pgttl._arm(policy pgttl._policies, INOUT memo pgttl._memo, armed bigint, OUT must_look boolean)
+CREATE OR REPLACE FUNCTION pgttl._arm(
+    policy pgttl._policies, INOUT memo pgttl._memo, armed bigint, OUT must_look boolean
+)
 LANGUAGE plpgsql AS $$
 DECLARE
     lowest CONSTANT bigint := -9223372036854775807;

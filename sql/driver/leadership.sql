@@ -10,7 +10,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._leader_missed(heard bigint[])
 RETURNS boolean LANGUAGE sql AS $$
     SELECT EXISTS (
-        SELECT FROM pgttl._roster AS r, pgttl._glance(r.id, false) AS seen, pgttl._health AS h,
+        SELECT FROM pgttl._roster AS r, pgttl._quick_standing(r.id, false) AS seen, pgttl._health AS h,
                     pgttl._settings_of(r.id) AS s
         WHERE (r.id = ANY (heard) OR 0 = ANY (heard)) AND NOT r.dropped AND h.policy_id = r.id
           AND seen.next_deadline IS NOT NULL AND seen.paused IS NOT TRUE

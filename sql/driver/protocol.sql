@@ -110,7 +110,7 @@ CREATE OR REPLACE FUNCTION pgttl._v1_status(policy_id bigint, estimate boolean)
 RETURNS jsonb LANGUAGE sql AS $$
     SELECT pgttl._standing_as_json(x) || jsonb_build_object(
         'next_deadline', x.next_deadline, 'order', greatest(date_part('epoch', x.next_deadline), -1e18))
-    FROM pgttl._glance(policy_id, estimate) AS x
+    FROM pgttl._quick_standing(policy_id, estimate) AS x
 $$;
 
 -- Trims some of every policy's audit. Is there more to trim?

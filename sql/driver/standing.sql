@@ -116,7 +116,7 @@ END
 $$;
 
 -- For those who watch: exact where that is quick, and else with the help of what a driver has stored.
-CREATE OR REPLACE FUNCTION pgttl._glance(policy_id bigint, estimate boolean, OUT standing pgttl._standing)
+CREATE OR REPLACE FUNCTION pgttl._quick_standing(policy_id bigint, estimate boolean, OUT standing pgttl._standing)
 LANGUAGE plpgsql AS $$
 DECLARE
     policy pgttl._policies;

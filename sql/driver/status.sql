@@ -76,7 +76,7 @@ CREATE OR REPLACE FUNCTION pgttl._status(
 LANGUAGE plpgsql AS $$
 DECLARE
     max_lag CONSTANT interval := (pgttl._settings_of(for_policy)).max_replica_lag;
-    standing CONSTANT pgttl._standing := pgttl._glance(for_policy, true);
+    standing CONSTANT pgttl._standing := pgttl._quick_standing(for_policy, true);
 BEGIN
     state := standing.state;
     next_deadline := standing.next_deadline;
@@ -94,7 +94,7 @@ BEGIN
                 AND pgttl._is_overslept(for_policy, next_deadline) THEN
             PERFORM pg_sleep(0.2);  -- a notification may be on its way
             IF pgttl._is_overslept(for_policy, next_deadline)
-                    AND (pgttl._glance(for_policy, false)).next_deadline <= next_deadline THEN
+                    AND (pgttl._quick_standing(for_policy, false)).next_deadline <= next_deadline THEN
                 state := 'stalled';
                 waiting_for := 'pgttl.wake';
                 last_error := 'rows fell due with no write to announce them, and the supervisor is asleep.'

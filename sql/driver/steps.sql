@@ -138,7 +138,8 @@ CREATE OR REPLACE FUNCTION pgttl._rest_until_work(memo pgttl._memo, OUT step pgt
 LANGUAGE plpgsql AS $$
 BEGIN
     step := pgttl._rest(memo, pgttl._seconds_until(least(
-        memo.pass_at - pgttl._head_start(), memo.look_at, clock_timestamp() + make_interval(secs => memo.writer_wait))));
+        memo.pass_at - pgttl._head_start(), memo.look_at,
+        clock_timestamp() + make_interval(secs => memo.writer_wait))));
 END
 $$;
 

@@ -208,7 +208,8 @@ CREATE OR REPLACE FUNCTION pgttl._count_batch(
 RETURNS pgttl._pass LANGUAGE plpgsql AS $$
 DECLARE
     cursor CONSTANT pgttl._cursor := outcome.cursor;
-    is_capped CONSTANT boolean := coalesce(pass.settled + outcome.settled >= (context.settings).max_rows_per_pass, false);
+    is_capped CONSTANT boolean
+        := coalesce(pass.settled + outcome.settled >= (context.settings).max_rows_per_pass, false);
     progress pgttl._progress := pgttl._add_overflow(context.progress, outcome);
 BEGIN
     pass.cursor := cursor;

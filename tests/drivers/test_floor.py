@@ -157,7 +157,9 @@ def test_another_policy_has_its_turn_between_slices(db, driver, shape):
     db.trigger("AFTER DELETE", "INSERT INTO seen SELECT last_value FROM calls; RETURN NULL;", "u")
     db.declare("u")
     other = db.session()
-    calling = None if driver == "supervisor" else db.in_background(lambda: other(f"CALL pgttl.{driver}"))
+    calling = (
+        None if driver == "supervisor" else db.in_background(lambda: other(f"CALL pgttl.{driver}"))
+    )
     if not calling:
         db.supervise()
     wait_for(lambda: db.count("pgttl.audit") == 2)
@@ -253,7 +255,7 @@ def test_dead_entries_under_an_old_snapshot_are_read_in_slices_and_then_no_more(
         query = f"INSERT INTO t VALUES (%s, {deadline}) RETURNING expires_at::text"
         mark = db.one(query, key)
         notch = db.one("SELECT pgttl._notch(pgttl._stored('t'), %s)", mark)
-        # A review of everything is due after a hundred times its cost, which a slow machine may reach.
+        # A review of everything is due after 100 times its cost, which a slow machine may reach.
         stepper.memo["review_took"] = "1 hour"
         read = stepper.until_asleep("write", f"{{[{notch},{notch}]}}", db.blocks)
         assert db.count() == 0

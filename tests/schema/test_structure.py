@@ -83,7 +83,8 @@ def test_an_unknown_action_raises_and_changes_nothing(db):
 
 
 def test_every_rule_is_compiled_and_applied():
-    rules = {path[6:-4] for path in CODE if path.startswith("rules/")} - {"all", "partitions"}
+    helpers = {"all", "notches", "partitions"}
+    rules = {path[6:-4] for path in CODE if path.startswith("rules/")} - helpers
     for hook in ("compile", "add"):
         assert set(re.findall(rf":= pgttl\._{hook}_(\w+)\(", CODE["rules/all.sql"])) == rules
 
