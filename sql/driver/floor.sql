@@ -33,7 +33,7 @@ CREATE OR REPLACE FUNCTION pgttl._read_heap(
 LANGUAGE plpgsql AS $$
 BEGIN
     IF memo.review_from IS NULL THEN
-        SELECT x.walk_from, NULL, '0' INTO memo.review_from, memo.earliest, memo.review_took
+        SELECT x.walk_from, NULL::timestamptz, interval '0' INTO memo.review_from, memo.earliest, memo.review_took
         FROM pgttl._health AS x WHERE x.policy_id = policy.id;
     END IF;
     standing := pgttl._inspect(policy.id, estimate, int8range(memo.review_from, NULL), pgttl._slice());

@@ -100,7 +100,9 @@ BEGIN
     standing.retry_at := sight.retry_at;
     standing.notch := sight.notch;
     standing.paused := coalesce(sight.paused, false);
-    standing.due_estimate := sight.due_estimate;
+    -- Failing rows are due, though they may lie below the floor.
+    standing.due_estimate := CASE WHEN estimate AND upper_inf(stretch) AND NOT lower_inf(stretch)
+        THEN greatest(sight.due_estimate, health.failing_rows) ELSE sight.due_estimate END;
     standing.lockers := sight.lockers;
     standing := pgttl._with_work(policy, standing, least(sight.due_at, sight.retry_at,
         CASE WHEN sight.paused AND policy.index <> 'none' THEN pgttl._nothing_before(policy, sight.notch) END));

@@ -35,7 +35,8 @@ DECLARE
     relation regclass := pgttl._relation(policy.home, policy.id);
     is_tree CONSTANT boolean := (SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = relation);
     by_leaf CONSTANT boolean := is_tree AND lock_mode = 'ROW EXCLUSIVE';
-    in_part CONSTANT boolean := coalesce(is_tree, false) AND stretch IS NOT NULL AND pgttl._is_crowded(policy, relation);
+    in_part CONSTANT boolean
+        := coalesce(is_tree, false) AND stretch IS NOT NULL AND pgttl._is_crowded(policy, relation);
     members oid[];
     busy oid[];
     context pgttl._context;

@@ -42,7 +42,7 @@ END
 $$;
 
 -- With no index a look reads the heap, and gives the earliest row so far even when it pauses. In
--- place of a notch it has the leaf's place in the upper 32 bits, and the block in the lower.
+-- place of a notch it has, from the upper bits down, the leaf's place, the block and the last item read.
 CREATE OR REPLACE FUNCTION pgttl._earliest_due(context pgttl._context, place bigint, OUT sight pgttl._sight)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -50,19 +50,20 @@ DECLARE
     stop_at CONSTANT timestamptz := clock_timestamp() + context.slice;
     leaf oid;
     block bigint;
-    span integer := CASE WHEN (context.due).guard IS NULL THEN 256 ELSE 1 END;
+    paused_at tid;
 BEGIN
-    WHILE place >> 32 < cardinality(leaves) LOOP
-        leaf := leaves[(place >> 32) + 1];
-        block := place & 4294967295;
-        SELECT least(sight.due_at, nullif(x.due_at, 'infinity')) INTO sight.due_at FROM pgttl._query(
-            pgttl._earliest_sql(context, leaf), NULL, leaf,
-            ARRAY[format('(%s,0)', block), format('(%s,0)', block + span)]::tid[], context.skipped
-        ) AS x (due_at timestamptz);
-        place := CASE WHEN block + span < pgttl._blocks(ARRAY[leaf]) THEN place + span
-                      ELSE place - block + (1::bigint << 32) END;
-        span := least(span * 2, 256);
-        IF clock_timestamp() > stop_at AND place >> 32 < cardinality(leaves) THEN
+    WHILE place >> 48 < cardinality(leaves) LOOP
+        leaf := leaves[(place >> 48) + 1];
+        block := (place >> 16) & 4294967295;
+        SELECT least(sight.due_at, nullif(x.due_at, 'infinity')), x.paused_at INTO sight.due_at, paused_at
+        FROM pgttl._query(pgttl._earliest_sql(context, leaf), NULL, leaf,
+            ARRAY[format('(%s,%s)', block, place & 65535), format('(%s,0)', block + 256)]::tid[], context.skipped
+        ) AS x (due_at timestamptz, paused_at tid);
+        place := ((place >> 48) << 48) + CASE
+            WHEN paused_at IS NOT NULL THEN (pgttl._block(paused_at) << 16) + (paused_at::text::point)[1]::bigint - 1
+            WHEN block + 256 < pgttl._blocks(ARRAY[leaf]) THEN (block + 256) << 16
+            ELSE 1::bigint << 48 END;
+        IF clock_timestamp() > stop_at AND place >> 48 < cardinality(leaves) THEN
             sight.paused := true;
             sight.notch := place;
             RETURN;

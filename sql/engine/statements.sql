@@ -99,13 +99,16 @@ FROM ({rows} LIMIT 1) AS first (mark, verdict)$sql$, jsonb_build_object(
 END
 $$;
 
--- With no index: the earliest eligible row of the leaf $2, between the two ctids in $3.
+-- With no index: the earliest eligible row of the leaf $2, between the two ctids in $3, and the
+-- first that there was no time to judge.
 CREATE OR REPLACE FUNCTION pgttl._earliest_sql(context pgttl._context, leaf oid)
-RETURNS text LANGUAGE plpgsql STABLE AS $$
+RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN pgttl._statement(context, $sql$SELECT min({due_at}) AS due_at FROM {from}
-WHERE tableoid = $2 AND ctid > $3[1] AND ctid < $3[2] AND CASE WHEN {pending} THEN true{eligible} ELSE false END$sql$,
-        jsonb_build_object('eligible', pgttl._eligible_sql(context)), leaf);
+    RETURN format($sql$SELECT min(due_at) FILTER (WHERE verdict) AS due_at, min(tid) FILTER (WHERE verdict IS NULL)
+FROM (%s) AS met (tid, due_at, verdict)$sql$, pgttl._judged_sql(context, $sql$SELECT ctid, {due_at}, {verdict}
+      FROM ONLY {leaf} AS {row}{and_path}
+      WHERE ctid > $3[1] AND ctid < $3[2] AND CASE WHEN {pending} THEN true{eligible} ELSE false END$sql$,
+        'true', jsonb_build_object('leaf', leaf::regclass::text)));
 END
 $$;
 
@@ -182,8 +185,8 @@ FROM $sql$ || candidates, jsonb_build_object(
         'cutoff', (context.due).cutoff, 'mark_type', (context.due).mark_type,
         'oldest', pgttl._due_at_sql(context.due, 'min(mark)'),
         'leaves', CASE WHEN (context.target).has_children THEN 'array_agg(leaf)' || judged ELSE 'NULL::oid[]' END,
-        'positions', CASE WHEN cursor.careful
-            THEN format('array_agg(CAST(mark AS %s)::text)%2$s, array_agg(locator)%2$s', (context.due).mark_type, judged)
+        'positions', CASE WHEN cursor.careful THEN format(
+                'array_agg(CAST(mark AS %s)::text)%2$s, array_agg(locator)%2$s', (context.due).mark_type, judged)
             ELSE 'NULL::text[], NULL::text[]' END,
         'pause', CASE WHEN judged = '' THEN 'NULL::text, NULL::tid' ELSE format(
             'CAST(min(mark) %1$s AS %2$s)::text, min(tid) %1$s', 'FILTER (WHERE verdict IS NULL)',

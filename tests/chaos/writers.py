@@ -24,7 +24,7 @@ INSERT INTO holds SELECT id FROM documents;
 SELECT pgttl.create_policy('sessions', 'expires_at', only_when => $$status = 'open'$$);
 SELECT pgttl.create_policy('decisions', 'expires_at', only_when => $$status = 'open'$$,
                            action => 'update', changes => $$status = 'expired'$$);
-SELECT pgttl.create_policy('documents', 'expires_at', only_when => $$status = 'open'$$,
+SELECT pgttl.create_policy('documents', 'expires_at', '0', only_when => $$status = 'open'$$,
                            unless => 'EXISTS (SELECT FROM holds WHERE holds.id = documents.id)');
 SELECT pgttl.configure(NULL, 'retry_after', '1 s'), pgttl.configure(NULL, 'batch_size', 20);
 SELECT pgttl.configure('documents', 'poll_every', '5 s');

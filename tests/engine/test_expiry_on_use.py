@@ -3,8 +3,8 @@
 import psycopg
 import pytest
 
-from tests.engine.test_connection_settings import ODD_OPTIONS
 from tests.support.db import FUTURE, PAST, refused
+from tests.support.odd_settings import ODD_OPTIONS
 from tests.support.waiting import wait_for
 
 HELD = "EXISTS (SELECT FROM holds WHERE holds.id = t.id)"

@@ -34,9 +34,7 @@ CHANGES = {
     "a renamed private routine": [("pgttl._has_level(", "pgttl._holds_level(")],
     "a changed private type": [("    can_veto boolean,", "    more int, can_veto boolean,")],
     "a renamed argument": [("level_name", "wanted_level")],
-    "a changed trigger condition": [
-        ("on_insert := concat_ws(' AND ',", "on_insert := concat_ws(' AND ', '1 = 1',")
-    ],
+    "a changed trigger condition": [("on_insert := format('", "on_insert := format('1 = 1 AND ")],
     "a changed runner": [("pg_catalog, pg_temp AS %L", "pg_catalog, pg_temp COST 7 AS %L")],
     "a changed live view": [("ELSE true END', due.lapsed", "ELSE 1 = 1 END', due.lapsed")],
 }

@@ -9,6 +9,7 @@ import pytest
 from tests.support.db import PAST, refused
 from tests.support.processes import cli
 from tests.support.scene import Scene
+from tests.support.spying import SPY, TYPES, spied_on
 
 PINNED = "search_path=pg_catalog, pg_temp"
 ROUTINES = """SELECT proname AS name, prokind AS kind, prosrc AS body, prosqlbody IS NOT NULL
@@ -56,15 +57,6 @@ def test_a_backslash_means_the_same_in_every_session(db):
     routines = [routine for routine in db.records(ROUTINES) if "\\" in routine.body]
     assert routines
     assert [routine.name for routine in routines if pinned not in routine.settings] == []
-
-
-SPY = """CREATE FUNCTION {}.spy() RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
-    BEGIN RAISE WARNING 'ran as %', current_user; RETURN true; END $$"""
-TYPES = "text jsonb json name oid regclass regproc regtype tid timestamptz float8 uuid xid"
-
-
-def spied_on(session):
-    return {notice for notice in session.notices if notice.startswith("ran as ")}
 
 
 @pytest.mark.parametrize("levels", [(), ("monitor",), ("driver", "user")])

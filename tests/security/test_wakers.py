@@ -3,8 +3,8 @@
 import pytest
 from psycopg.errors import InsufficientPrivilege
 
-from tests.security.test_paths import SPY, TYPES, spied_on
 from tests.support.db import PAST, refused
+from tests.support.spying import SPY, TYPES, spied_on
 
 WAKER = "SELECT tgfoid::regproc::text FROM pg_trigger WHERE tgname = 'pgttl_1_insert'"
 OPEN_GATE = "SELECT pgttl._set_gate(1, 9000000000000000000)"
@@ -50,7 +50,7 @@ def test_a_users_trigger_is_never_taken_for_pgttls(db):
     alice = db.role("alice", "owner")
     alice.table()
     alice.declare()
-    described = "SELECT (pgttl._describe(p, 't')).has_triggers FROM pgttl._find('t', 'own') p"
+    described = "SELECT (pgttl._describe(p, 't', NULL)).has_triggers FROM pgttl._find('t', 'own') p"
     assert not alice.one(described)
     name = f"pgttl_owner_1.wake_1_{'0' * 32}"
     alice(f"""CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $${BODY}$$;
