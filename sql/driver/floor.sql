@@ -55,6 +55,10 @@ DECLARE
     took interval;
 BEGIN
     standing := pgttl._inspect(policy.id, estimate, int8range(memo.floor, NULL), pgttl._slice());
+    IF memo.floor IS NULL AND pgttl._is_costly(standing.took) AND standing.took < pgttl._slice() THEN
+        -- Cold caches, and dead entries that this look has marked, cost only once.
+        standing := pgttl._inspect(policy.id, estimate, '(,)', pgttl._slice());
+    END IF;
     IF pgttl._is_hidden(policy, standing) OR (memo.floor IS NULL AND pgttl._is_costly(standing.took)) THEN
         took := standing.took;
         memo := pgttl._jump_floor(policy, memo, standing.notch);

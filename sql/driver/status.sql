@@ -1,13 +1,15 @@
 -- The view pgttl.status: a policy's standing, and what keeps its overdue rows waiting.
 
 -- Has a row fallen due with no trigger firing, as in a rewrite of the table, while the leader sleeps
--- past it and will not poll?
+-- past it and will not poll? A floor is stored no higher than the first due row that the leader knows of.
 CREATE OR REPLACE FUNCTION pgttl._is_overslept(for_policy bigint, work_at timestamptz)
 RETURNS boolean LANGUAGE sql AS $$
     SELECT CASE WHEN -pgttl._leader_lateness() > 2 + coalesce(date_part('epoch',
                          pgttl._poll_every(ROW(p.*), (pgttl._settings_of(p.id)).poll_every, false)), 0)
-                THEN pg_sequence_last_value(pgttl._gate(ROW(p.*))) > pgttl._gate_value(ROW(p.*), work_at) END
-    FROM pgttl._seen_policies AS p WHERE p.id = for_policy AND p.wake = 'notify'
+                THEN pg_sequence_last_value(pgttl._gate(ROW(p.*))) > pgttl._gate_value(ROW(p.*), work_at)
+                    AND coalesce(h.floor > pgttl._gate_value(ROW(p.*), work_at), true) END
+    FROM pgttl._seen_policies AS p LEFT JOIN pgttl._health AS h ON h.policy_id = p.id
+    WHERE p.id = for_policy AND p.wake = 'notify'
 $$;
 
 -- A lock that keeps a batch from the table or from its first due rows, and who holds it.
