@@ -1,13 +1,14 @@
 -- The view pgttl.status: a policy's standing, and what keeps its overdue rows waiting.
 
 -- Has a row fallen due with no trigger firing, as in a rewrite of the table, while the leader sleeps
--- past it and will not poll? A floor is stored no higher than the first due row that the leader knows of.
-CREATE OR REPLACE FUNCTION pgttl._is_overslept(for_policy bigint, work_at timestamptz)
+-- past it and will not poll? With a floor, the gate may also lie above rows that the leader knows of,
+-- and holds back for a reason.
+CREATE OR REPLACE FUNCTION pgttl._is_overslept(for_policy bigint, work_at timestamptz, reason text)
 RETURNS boolean LANGUAGE sql AS $$
     SELECT CASE WHEN -pgttl._leader_lateness() > 2 + coalesce(date_part('epoch',
                          pgttl._poll_every(ROW(p.*), (pgttl._settings_of(p.id)).poll_every, false)), 0)
                 THEN pg_sequence_last_value(pgttl._gate(ROW(p.*))) > pgttl._gate_value(ROW(p.*), work_at)
-                    AND coalesce(h.floor > pgttl._gate_value(ROW(p.*), work_at), true) END
+                    AND (h.floor IS NULL OR reason IS NULL) END
     FROM pgttl._seen_policies AS p LEFT JOIN pgttl._health AS h ON h.policy_id = p.id
     WHERE p.id = for_policy AND p.wake = 'notify'
 $$;
@@ -93,9 +94,9 @@ BEGIN
         IF state = 'ok' AND driver IS NULL THEN
             state := 'stalled';
         ELSIF state = 'ok' AND driver = 'supervisor' AND NOT standing.paused
-                AND pgttl._is_overslept(for_policy, next_deadline) THEN
+                AND pgttl._is_overslept(for_policy, next_deadline, waiting_for) THEN
             PERFORM pg_sleep(0.2);  -- a notification may be on its way
-            IF pgttl._is_overslept(for_policy, next_deadline)
+            IF pgttl._is_overslept(for_policy, next_deadline, waiting_for)
                     AND (pgttl._quick_standing(for_policy, false)).next_deadline <= next_deadline THEN
                 state := 'stalled';
                 waiting_for := 'pgttl.wake';

@@ -226,6 +226,7 @@ BEGIN
     END IF;
     IF NOT is_capped AND (outcome.paused_at IS NOT NULL OR (cursor.done AND cardinality(pass.stretches) > 1)) THEN
         pass := pgttl._next_stretch(pass, outcome.paused_at);
+        PERFORM pgttl._forget_failures(context) WHERE outcome.settled > 0;
         IF pass.floor IS NULL AND (context.policy).index <> 'none' THEN
             progress.walk_from := lower(pass.stretches[1]);
         END IF;

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.db import PAST
 from tests.support.stepping import Stepper
-from tests.support.waiting import wait_for
+from tests.support.waiting import stays, wait_for
 
 HELD = 400
 AMONG_THEM = "(SELECT expires_at + interval '500 us' FROM t WHERE id = -200)"
@@ -28,6 +28,11 @@ def hold_rows(db, tree="", seconds=0.001, **arguments):
 
 def calls(db):
     return db.one("SELECT coalesce(pg_sequence_last_value('calls'), 0)")
+
+
+def always_keep_a_floor(db):
+    db("""CREATE OR REPLACE FUNCTION pgttl._is_costly(took interval) RETURNS boolean
+        RETURN took IS NOT NULL""")
 
 
 @pytest.fixture
@@ -306,3 +311,13 @@ def test_each_mark_is_in_the_stretch_of_its_own_notch(db, kind, arguments, marks
             SELECT expires_at::text, pgttl._within_sql(p, int8range(notch, notch + 1))
             FROM t, pgttl._stored('t') AS p, pgttl._notch(p, expires_at::text) AS notch"""):
         assert db.column(f"SELECT expires_at::text FROM t WHERE true {within}") == [mark]
+
+
+def test_a_throttle_below_the_floor_is_not_taken_for_a_sleeping_leader(db):
+    db.table(due=100)
+    db.declare()
+    db.configure(max_rows_per_pass=1, min_interval="1 hour")
+    always_keep_a_floor(db)
+    db.supervise().wait_for("settled")
+    wait_for(lambda: db.status().waiting_for == "the throttle min_interval")
+    assert stays(lambda: db.status().state) == "ok"
