@@ -15,7 +15,7 @@ from pgttl._connection import Connection, connect, value
 _TABLE = "CREATE TABLE t (id bigint PRIMARY KEY, expires_at timestamptz)"
 _OLD_ROWS = """INSERT INTO t SELECT -n, now() - interval '1 day' + n * interval '1 ms'
     FROM generate_series(1, {}) AS n"""
-_LAG = """SELECT date_part('epoch', pg_xact_commit_timestamp(xmin) - %s) * 1000
+LAST_LAG = """SELECT date_part('epoch', pg_xact_commit_timestamp(xmin) - %s) * 1000
     FROM pgttl._batches ORDER BY batch DESC LIMIT 1"""
 _SUPERVISOR_RESTS = """NOT EXISTS (SELECT FROM pg_stat_activity
     WHERE datname = current_database() AND pid <> pg_backend_pid() AND application_name = 'pgttl'
@@ -30,7 +30,7 @@ def _lone_lags(lab: Lab, conn: Connection, *, busy: bool = False) -> list[float]
         query = "INSERT INTO t VALUES (%s, now() + interval '0.3 s') RETURNING expires_at"
         deadline = value(conn, query, key)
         wait_until(conn, f"NOT EXISTS (SELECT FROM t WHERE id = {key})")
-        lags.append(value(conn, _LAG, deadline))
+        lags.append(value(conn, LAST_LAG, deadline))
     return lags
 
 
@@ -45,7 +45,7 @@ def _backdated_lags(lab: Lab, conn: Connection) -> list[float]:
             key,
         )
         wait_until(conn, f"NOT EXISTS (SELECT FROM t WHERE id = {key})")
-        lags.append(value(conn, _LAG, written_at))
+        lags.append(value(conn, LAST_LAG, written_at))
     return lags
 
 
@@ -177,6 +177,32 @@ def _first_load(lab: Lab) -> Iterator[Result]:
         yield versus(work, got[count], "no policy", got["0"], "s", at_most=1.5)
 
 
+def _first_deadline(lab: Lab) -> Iterator[Result]:
+    """From the start of a supervisor's process until a row of the last policy has gone."""
+
+    def seconds(conn: Connection) -> float:
+        query = "INSERT INTO t VALUES (1, now()) RETURNING expires_at"
+        deadline = value(conn, query)
+        with Supervisor(conn) as supervisor:
+            supervisor.wait_for("settled")
+        return float(value(conn, LAST_LAG, deadline)) / 1000
+
+    starts, doctors = {}, {}
+    for count in (lab.rows(2000), lab.rows(200)):
+        with lab.database(_TABLE) as conn:
+            for number in range(count - 1):
+                conn.execute(f"CREATE TABLE other{number} (LIKE t)")
+                conn.execute(f"SELECT pgttl.create_policy('other{number}', 'expires_at', '0')")
+            backlog.declare(conn)
+            starts[count] = [seconds(conn) for _ in range(lab.rounds)]
+            doctors[count] = [timed(lambda: conn.execute("SELECT pgttl.doctor()"))]
+    many, few = starts
+    work = f"From a supervisor's start to the first row, with {many:,} policies"
+    yield versus(work, starts[many], f"{few:,}", starts[few], "s", at_most=3)
+    work = f"doctor with {many:,} policies"
+    yield versus(work, doctors[many], f"{few:,}", doctors[few], "s", at_most=12)
+
+
 def _expiry_on_use(lab: Lab) -> Result:
     with lab.database(f"{_TABLE}; INSERT INTO t VALUES (1, 'infinity')") as conn:
         backlog.declare(conn)
@@ -195,4 +221,5 @@ def bounds(lab: Lab) -> Iterator[Result]:
     yield _threads(lab)
     yield from _partitions(lab)
     yield from _first_load(lab)
+    yield from _first_deadline(lab)
     yield _expiry_on_use(lab)

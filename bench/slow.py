@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
+from bench.bounds import LAST_LAG
 from bench.lab import Lab, Result, Supervisor, expect, versus, wait_until
 from pgttl._connection import Connection, value
 
@@ -20,8 +21,6 @@ _SLOW = """; CREATE TABLE slow (LIKE t);
         AS 'SELECT pg_sleep(60); SELECT false';
     SELECT pgttl.create_policy('slow', 'expires_at', after => '0', unless => 'guard(id)');
     INSERT INTO slow VALUES (1, now())"""
-_LAG = """SELECT date_part('epoch', pg_xact_commit_timestamp(xmin) - %s) * 1000
-    FROM pgttl._batches ORDER BY batch DESC LIMIT 1"""
 
 
 def _lag(conn: Connection) -> float:
@@ -29,7 +28,7 @@ def _lag(conn: Connection) -> float:
     query = "INSERT INTO t VALUES (1, now() + interval '0.3 s') RETURNING expires_at"
     deadline = value(conn, query)
     wait_until(conn, "NOT EXISTS (SELECT FROM t)")
-    return float(value(conn, _LAG, deadline))
+    return float(value(conn, LAST_LAG, deadline))
 
 
 def _lag_during_a_retry(conn: Connection) -> float:

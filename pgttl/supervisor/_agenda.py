@@ -19,6 +19,8 @@ _STATUS_SECONDS = 5.0
 _LONGEST_TURN_SECONDS = 0.25
 # While a step runs on the side, the leader's alarm stays this near, so it is seen to be at work.
 _BUSY_SECONDS = 1.0
+_FEW_POLICIES = 20  # their first looks are over in a tenth of a second
+_LOCKS_AT_ONCE = 200
 
 
 @dataclass
@@ -111,6 +113,16 @@ class Agenda:
             if entry.stamp != policy["stamp"]:
                 entry.stamp = policy["stamp"]
                 self.hint(entry.id, "change")
+
+    def take_over(self) -> None:
+        """For a new leader: takes in every policy, and among many puts the urgent ones first."""
+        self.refresh()
+        ids = list(self._changed)
+        if len(ids) <= _FEW_POLICIES:
+            return
+        for start in range(0, len(ids), _LOCKS_AT_ONCE):
+            for key in self._session.take_over(ids[start : start + _LOCKS_AT_ONCE]):
+                self._changed.move_to_end(key, last=False)
 
     def plan_one_pass(self) -> list[Entry]:
         """Takes in every policy, for one pass that begins at once."""

@@ -144,6 +144,10 @@ class Session:
     def heartbeat(self, within: float) -> None:
         self._ask("SELECT 1", within=within)
 
+    def take_over(self, ids: list[int]) -> list[int]:
+        """Opens these policies' gates, and returns those that may have work soon."""
+        return list(self._ask(f"SELECT pgttl._v1_take_over('{{{','.join(map(str, ids))}}}')"))
+
     def roster(self) -> list[Policy]:
         return cast(list[Policy], self._ask("SELECT pgttl._v1_roster()"))
 

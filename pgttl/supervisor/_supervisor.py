@@ -165,7 +165,7 @@ class Supervisor:
             session.tag_origin(pooled=False)
         # The agenda is closed before the lead is given up, since gates have one writer.
         with self._agenda(session, leading=True) as agenda:
-            agenda.refresh()
+            agenda.take_over()
             self._become("leading")
             heartbeat = self._options.heartbeat
             Leader(session, agenda, self._stop, rank=self._rank, heartbeat=heartbeat).run()

@@ -66,3 +66,21 @@ BEGIN
     RETURN memo || '{"wait": 2, "stuck": true}';
 END
 $$;
+
+-- A new leader's first looks at thousands of policies take seconds. This opens a policy's gate, so that
+-- a write brings its look forward, and guesses from the last leader's gate whether work is near.
+CREATE OR REPLACE FUNCTION pgttl._take_over(policy pgttl._policies)
+RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
+DECLARE
+    relation CONSTANT regclass := pgttl._relation(policy.home, policy.id);
+    gate bigint;
+BEGIN
+    IF policy.wake = 'notify' THEN
+        gate := pgttl._set_gate(policy.id, 9223372036854775807);
+    END IF;
+    RETURN (gate > pgttl._gate_value(policy, clock_timestamp() + interval '1 minute')) IS NOT TRUE
+       AND (pg_relation_size(relation) > 0 OR (SELECT c.relhassubclass FROM pg_class AS c WHERE c.oid = relation));
+EXCEPTION WHEN OTHERS THEN
+    RETURN false;  -- its look will say what is wrong
+END
+$$;

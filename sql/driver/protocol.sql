@@ -124,6 +124,13 @@ RETURNS jsonb LANGUAGE sql AS $$
     SELECT pgttl._follow(memo, heard, rank)
 $$;
 
+-- Those of the policies that a new leader should look at first. Each takes a lock until the commit.
+CREATE OR REPLACE FUNCTION pgttl._v1_take_over(ids bigint[])
+RETURNS bigint[] LANGUAGE sql SET plan_cache_mode = force_generic_plan AS $$
+    SELECT ARRAY(SELECT p.id FROM pgttl._seen_policies AS p
+                 WHERE p.id = ANY (ids) AND CASE WHEN p.dropped_at IS NULL THEN pgttl._take_over(ROW(p.*)) END)
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._v1_set_alarm(wait double precision)
 RETURNS void LANGUAGE sql AS $$
     SELECT pgttl._set_alarm(wait)

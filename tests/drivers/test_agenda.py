@@ -4,7 +4,7 @@ import pytest
 
 from pgttl.supervisor._agenda import Agenda
 from pgttl.supervisor._protocol import Session
-from tests.support.db import PAST
+from tests.support.db import FUTURE, PAST
 
 OTHERS = 40
 
@@ -17,7 +17,7 @@ class Steps:
         db.stack.callback(session.link.close)
         self.names, self.settled = [], 0
         self.agenda = Agenda(session, db.name, self._record, leading=True)
-        self.agenda.refresh()
+        self.agenda.take_over()
 
     def _record(self, entry, step):
         self.names.append(entry.name)
@@ -45,6 +45,23 @@ def test_a_known_deadline_does_not_wait_for_the_first_looks(db):
     steps = Steps(db)
     steps.until(lambda: steps.settled)
     assert steps.names == ["t", "t"]
+
+
+def test_a_table_with_rows_is_looked_at_first_unless_its_gate_is_far_off(db):
+    db(f"INSERT INTO other_20 VALUES ({PAST}); INSERT INTO other_30 VALUES ({FUTURE})")
+    db("""SELECT pgttl._set_gate(id, pgttl._gate_value(p, now() + interval '1 hour'))
+          FROM pgttl._policies p WHERE name = 'other_30'""")
+    steps = Steps(db)
+    steps.until(lambda: steps.settled)
+    assert steps.names == ["other_20", "other_20"]
+
+
+def test_a_policy_that_has_had_no_look_yet_announces_a_write(db):
+    db("SELECT pgttl._v1_follow('{}', '{}', NULL); LISTEN pgttl")
+    Steps(db)
+    db.session()(f"INSERT INTO other_30 VALUES ({FUTURE})")
+    (heard,) = db.conn.notifies(timeout=10, stop_after=1)
+    assert heard.payload.startswith("write 32 ")
 
 
 def test_a_write_does_not_wait_for_the_first_looks(db):
