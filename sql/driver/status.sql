@@ -8,9 +8,9 @@ RETURNS boolean LANGUAGE sql AS $$
     SELECT CASE WHEN -pgttl._leader_lateness() > 2 + coalesce(date_part('epoch',
                          pgttl._poll_every(ROW(p.*), (pgttl._settings_of(p.id)).poll_every, false)), 0)
                 THEN pg_sequence_last_value(pgttl._gate(ROW(p.*))) > pgttl._gate_value(ROW(p.*), work_at)
-                    AND (h.floor IS NULL OR reason IS NULL) END
-    FROM pgttl._seen_policies AS p LEFT JOIN pgttl._health AS h ON h.policy_id = p.id
-    WHERE p.id = for_policy AND p.wake = 'notify'
+                    AND (reason IS NULL OR (SELECT h.floor IS NULL FROM pgttl._health AS h WHERE h.policy_id = p.id))
+           END
+    FROM pgttl._seen_policies AS p WHERE p.id = for_policy AND p.wake = 'notify'
 $$;
 
 -- A lock that keeps a batch from the table or from its first due rows, and who holds it.

@@ -147,6 +147,17 @@ def test_a_locked_row_below_the_floor_hides_no_other(held):
     wait_for(lambda: held.audited() == [-400, -1])
 
 
+def test_a_floor_in_another_deadlines_terms_is_not_kept(db):
+    hold_rows(db, wake="poll")
+    stepper = Stepper(db)
+    stepper.until_asleep("change")
+    assert stepper.memo["floor"]
+    db("ALTER TABLE t ADD day date; INSERT INTO t VALUES (1, NULL, NULL, '2000-01-01')")
+    db.declare("t", "day", time_zone="UTC", wake="poll", replace=True)
+    stepper.until_asleep("timer")
+    assert db.audited() == [1]
+
+
 def test_a_replace_forgets_the_floor(held):
     held("ALTER TABLE t ADD day date; INSERT INTO t VALUES (1, NULL, NULL, '2000-01-01')")
     held.declare("t", "day", time_zone="UTC", replace=True)
