@@ -17,6 +17,7 @@ CREATE TYPE pgttl._memo AS (
     refresh_at timestamptz,
     -- See driver/barrier.sql.
     gate bigint,
+    gate_at timestamptz,        -- the time of the work that it was armed for
     writers jsonb,              -- open transactions that may have stayed silent, each with the gate it may have read
     writer_wait double precision,
     -- See driver/floor.sql.

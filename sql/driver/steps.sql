@@ -95,12 +95,16 @@ DECLARE
     seen record := pgttl._read_front(policy, memo, estimate);
     sleeps boolean;
     armed record;
-    armed_at timestamptz;
 BEGIN
     memo := seen.memo;
     standing := seen.standing;
     IF NOT hears_writes THEN
         RETURN;
+    END IF;
+    -- Where rows come and go, moving the gate behind each would take one barrier after another.
+    IF memo.writers IS NOT NULL AND memo.gate_at > clock_timestamp() + interval '1 s'
+            AND memo.gate = pgttl._gate_value(policy, memo.gate_at) AND pgttl._can_run(standing) THEN
+        standing.work_at := least(standing.work_at, memo.gate_at);
     END IF;
     -- No notification could bring a pass forward that is due, or is held back by pace.
     sleeps := (standing.work_at <= greatest(
@@ -109,13 +113,13 @@ BEGIN
                                            WHEN sleeps THEN pgttl._gate_value(policy, standing.work_at)
                                            ELSE pgttl._next_floor(policy, memo, standing) END);
     memo := armed.memo;
+    memo.gate_at := standing.work_at;
     IF armed.must_look THEN
-        armed_at := standing.work_at;
         seen := pgttl._read_front(policy, memo, estimate);
         memo := seen.memo;
         standing := seen.standing;
         -- Never sleep past the gate, even if its row has gone: later writers are silent.
-        standing.work_at := least(standing.work_at, armed_at);
+        standing.work_at := least(standing.work_at, memo.gate_at);
     END IF;
 END
 $$;

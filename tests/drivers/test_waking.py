@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.support.db import FUTURE, PAST
+from tests.support.stepping import Stepper
 from tests.support.waiting import stays, wait_for
 
 
@@ -293,3 +294,18 @@ def test_a_new_generating_expression_is_named_too(db):
     if db.version >= 17:
         db("ALTER TABLE t ALTER expires_at SET EXPRESSION AS (to_timestamp(1e9))")
     assert db.status().state == ("stalled" if db.version >= 17 else "ok")
+
+
+def test_the_gate_does_not_chase_rows_that_come_and_go(db):
+    db.table(later=1)
+    db.declare()
+    writer = db.session()
+    writer("BEGIN; INSERT INTO t VALUES (2, now() + interval '2 hours')")
+    stepper = Stepper(db)
+    stepper.step("change")
+    gate = stepper.memo["gate"]
+    assert stepper.memo["writers"]
+    writer("DELETE FROM t WHERE id = 1; COMMIT")
+    stepper.until_asleep()
+    assert stepper.memo["gate"] == gate
+    assert 3000 < stepper.last["wait"] < 3600
