@@ -180,7 +180,8 @@ BEGIN
         WHERE n.nspname = policy.home::name AND f.pronargs = 0 AND pgttl._waker_hash(f.prosrc) = policy.trigger_hash
           AND NOT f.prosecdef AND 'search_path=pg_catalog, pg_temp' = ANY (f.proconfig)
           AND has_function_privilege('public', f.oid, 'EXECUTE')
-          AND EXISTS (SELECT FROM pg_constraint AS k WHERE k.contypid = y.oid AND k.conname = 'sieve'));
+          -- Every sieve has this name, so it must not be what the catalog is searched by.
+          AND 'sieve' = ANY (ARRAY(SELECT k.conname FROM pg_constraint AS k WHERE k.contypid = y.oid)));
 END
 $$;
 

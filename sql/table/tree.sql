@@ -65,14 +65,23 @@ BEGIN
 END
 $$;
 
--- Foreign keys that point at the table or at one of its children.
+-- Foreign keys that point at the table or at one of its children. pg_constraint has no index for
+-- that, and pg_depend has.
 CREATE OR REPLACE FUNCTION pgttl._incoming_keys(relation regclass)
-RETURNS SETOF pg_constraint LANGUAGE sql STABLE AS $$
+RETURNS SETOF pg_constraint LANGUAGE plpgsql STABLE ROWS 5 SET enable_seqscan = off AS $$
+DECLARE
+    members CONSTANT oid[] := ARRAY(SELECT t.member FROM pgttl._tree(relation) AS t);
+    dependents CONSTANT oid[] := ARRAY(
+        SELECT d.objid FROM pg_depend AS d
+        WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = ANY (members)
+          AND d.classid::bigint = 'pg_constraint'::regclass::bigint);  -- the cast keeps it off the other index
+BEGIN
+    RETURN QUERY
     SELECT c.* FROM pg_constraint AS c
-    WHERE c.contype = 'f' AND c.confrelid IN (SELECT t.member FROM pgttl._tree(relation) AS t)
-      AND NOT EXISTS (SELECT FROM pg_constraint AS parent
-                      WHERE parent.oid = c.conparentid
-                        AND parent.confrelid IN (SELECT t.member FROM pgttl._tree(relation) AS t))
+    WHERE c.oid = ANY (dependents) AND c.contype = 'f' AND c.confrelid = ANY (members)
+      AND (SELECT parent.confrelid = ANY (members) FROM pg_constraint AS parent
+           WHERE parent.oid = c.conparentid) IS NOT TRUE;
+END
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._cascades(relation regclass)
