@@ -71,7 +71,11 @@ def test_rows_whose_holds_have_ended_go_in_one_pass(held, cue):
     wait_for(lambda: calls(held) >= 2 * HELD)
     if cue == "wake":
         held.supervisor.asleep()
-    held("DELETE FROM holds WHERE id IN (-1, -250, -400)")
+    # They end as a review begins. Had it passed one already, that would be the next review's.
+    held("""CREATE SEQUENCE ended;
+        CREATE OR REPLACE FUNCTION is_held(int) RETURNS boolean LANGUAGE sql AS $$
+            SELECT pg_sleep(0.001); SELECT nextval('ended') WHERE $1 = -1;
+            SELECT $1 NOT IN (-1, -250, -400) OR pg_sequence_last_value('ended') IS NULL $$""")
     held("SELECT pgttl.wake() WHERE %s", cue == "wake")
     wait_for(lambda: held.audited() == [-400, -250, -1])
 
