@@ -67,10 +67,9 @@ def test_a_load_of_backdated_rows_goes(held):
 
 @pytest.mark.parametrize("cue", ["wake", "poll"])
 def test_rows_whose_holds_have_ended_go_in_one_pass(held, cue):
-    held.configure(min_interval="1 hour", poll_every="1 s" if cue == "poll" else "1 hour")
+    held.configure(min_interval="1 hour", poll_every="6 s" if cue == "poll" else "1 hour")
     wait_for(lambda: calls(held) >= 2 * HELD)
-    if cue == "wake":
-        held.supervisor.asleep()
+    held.supervisor.asleep()
     # They end as a review begins. Had it passed one already, that would be the next review's.
     held("""CREATE SEQUENCE ended;
         CREATE OR REPLACE FUNCTION is_held(int) RETURNS boolean LANGUAGE sql AS $$
