@@ -5,7 +5,8 @@ ARGUMENTS: dict[str, type] = {
     "relation": str, "deadline": str, "after": str, "name": str, "only_when": str, "unless": str,
     "action": str, "changes": str, "archive_to": str, "routine": str, "time_zone": str,
     "epoch_unit": str, "audit": str, "wake": str, "index": str,
-    "capture": list, "paused": bool, "replace": bool,
+    "capture": list, "paused": bool, "replace": bool, "per": str, "periods": str,
+    "keep_last": int, "order_by": str, "due_when": str, "children": list, "set_null": list,
 }  # fmt: skip
 # What pgttl.configure sets.
 SETTINGS = (

@@ -18,6 +18,11 @@ else:
 
 MAX_BYTES = 1024 * 1024
 _KEYS = (*ARGUMENTS, *SETTINGS)
+_LISTS = {
+    "capture": 'column names, like ["email"]',
+    "children": 'table names, like ["order_lines"]',
+    "set_null": 'columns with their tables, like ["tickets.order_id"]',
+}
 _PERIODS_WITH_A_UNIT = ("after", "audit_keep")
 
 
@@ -71,7 +76,8 @@ def _declaration(table: dict[str, Any], number: int) -> Declaration:
     for key, item in table.items():
         if problem := _problem(key, item):
             raise UsageError(f"{place}: {problem}")
-    for key in ("relation", "deadline"):
+    needs_deadline = table.keys().isdisjoint(("keep_last", "due_when"))
+    for key in ("relation", "deadline") if needs_deadline else ("relation",):
         if key not in table:
             raise UsageError(f"{place}: the key {key!r} is missing")
     arguments = {key: item for key, item in table.items() if key not in SETTINGS}
@@ -87,12 +93,14 @@ def _problem(key: str, item: object) -> str | None:
         return f"unknown key {key[:100]!r}. {advice}"
     if ARGUMENTS.get(key) is bool:
         return None if isinstance(item, bool) else f"{key!r} must be true or false, without quotes"
-    texts = item if key == "capture" and isinstance(item, list) else [item]
+    if ARGUMENTS.get(key) is int:
+        return None if type(item) is int else f"{key!r} must be a whole number, without quotes"
+    texts = item if key in _LISTS and isinstance(item, list) else [item]
     if any(isinstance(text, str) and "\0" in text for text in texts):
         return f"{key!r} holds a NUL character"
-    if key == "capture":
+    if key in _LISTS:
         is_list = isinstance(item, list) and all(isinstance(name, str) for name in item)
-        return None if is_list else "'capture' must be a list of column names, like [\"email\"]"
+        return None if is_list else f"{key!r} must be a list of {_LISTS[key]}"
     is_number = isinstance(item, int | float) and not isinstance(item, bool)
     # PostgreSQL would read 90 as 90 seconds, and delete what was to be kept for 90 days.
     if key in _PERIODS_WITH_A_UNIT and re.fullmatch(r"\s*[+-]?[\d.]+\s*", str(item)):

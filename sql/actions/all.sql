@@ -17,6 +17,7 @@ BEGIN
     action.parts := '{}';
     action.holds_rows := false;
     action.only_counts := false;
+    action.locks_first := false;
     action.reads_first := false;
     action.verifies := false;
     RETURN action;

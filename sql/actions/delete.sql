@@ -1,10 +1,20 @@
--- The action delete.
+-- The action delete, with its arguments children and set_null.
 
 CREATE OR REPLACE FUNCTION pgttl._prepare_delete(context pgttl._context)
-RETURNS pgttl._context LANGUAGE plpgsql IMMUTABLE AS $$
+RETURNS pgttl._context LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    IF (context.policy).links IS NOT NULL THEN
+        PERFORM pgttl._check_links(context.policy, (context.target).relation);
+        context.action.reads_first := true;
+        context.action.parts := '{"dependents": "", "outcomes": "NULL"}';  -- see engine/dependents.sql
+        context.action.statement := $sql$WITH {dependents}_pgttl_changed AS (
+    DELETE FROM {table}{using_path}
+    WHERE {picked}
+      AND {due}
+    RETURNING 1)
+SELECT {outcomes} AS dependents, (SELECT count(*) FROM _pgttl_changed) AS settled$sql$;
     -- RETURNING fetches each deleted row again, which a delete that records nothing can do without.
-    IF (context.policy).capture = '{}' AND (context.target).audited_key IS NULL THEN
+    ELSIF (context.policy).capture = '{}' AND (context.target).audited_key IS NULL THEN
         context.action.only_counts := true;
         context.action.statement := $sql$DELETE FROM {table}{using_path}
 WHERE {picked}
@@ -32,6 +42,7 @@ BEGIN
     action.may_cascade := true;
     action.takes_partitions := false;
     action.runs_on_citus := true;
+    action.compile := 'pgttl._compile_links';
     action.prepare := 'pgttl._prepare_delete';
 END
 $$;

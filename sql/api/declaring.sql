@@ -50,7 +50,7 @@ $$;
 -- Its body is bound, since a pinned search_path would hide the caller's, which the policy keeps.
 CREATE OR REPLACE FUNCTION pgttl.create_policy(
     relation regclass,
-    deadline text,
+    deadline text DEFAULT NULL,
     after interval DEFAULT NULL,
     name text DEFAULT NULL,
     only_when text DEFAULT NULL,
@@ -66,14 +66,23 @@ CREATE OR REPLACE FUNCTION pgttl.create_policy(
     wake text DEFAULT NULL,
     index text DEFAULT 'auto',
     paused boolean DEFAULT FALSE,
-    replace boolean DEFAULT FALSE
+    replace boolean DEFAULT FALSE,
+    per text DEFAULT NULL,
+    periods text DEFAULT NULL,
+    keep_last bigint DEFAULT NULL,
+    order_by text DEFAULT NULL,
+    due_when text DEFAULT NULL,
+    children text[] DEFAULT NULL,
+    set_null text[] DEFAULT NULL
 )
 RETURNS text LANGUAGE sql SET intervalstyle = 'postgres'
 RETURN pgttl._declare(relation, jsonb_build_object(
     'deadline', deadline, 'after', after, 'name', name, 'only_when', only_when, 'unless', unless,
     'action', action, 'changes', changes, 'archive_to', pgttl._name(archive_to), 'routine', routine,
     'time_zone', time_zone, 'epoch_unit', epoch_unit, 'audit', audit, 'capture', capture,
-    'wake', wake, 'index', index, 'paused', paused, 'replace', replace
+    'wake', wake, 'index', index, 'paused', paused, 'replace', replace,
+    'per', per, 'periods', periods, 'keep_last', keep_last, 'order_by', order_by, 'due_when', due_when,
+    'children', children, 'set_null', set_null
 ), pgttl._current_path(), FALSE) ->> 'policy';
 
 COMMENT ON FUNCTION pgttl.create_policy IS

@@ -79,7 +79,7 @@ RETURNS SETOF jsonb LANGUAGE sql AS $$
         format('roles may not use %s, so their writes to indexed tables can fail', f.oid::regprocedure),
         format('GRANT EXECUTE ON FUNCTION %s TO PUBLIC;', f.oid::regprocedure))
     FROM pg_proc AS f
-    WHERE f.oid IN ('pgttl.plus'::regproc, 'pgttl._plus_far'::regproc, 'pgttl._from_iso'::regproc)
+    WHERE f.oid = ANY ('{pgttl.plus, pgttl._plus_far, pgttl._from_iso, pgttl._from_uuid}'::regproc[])
       AND NOT has_function_privilege('public', f.oid, 'EXECUTE')
     UNION ALL
     SELECT pgttl._finding(CASE WHEN bool_and(g.reads_only) THEN 'info' ELSE 'error' END, 'stray_grant',

@@ -43,4 +43,4 @@ END
 $$;
 
 COMMENT ON FUNCTION pgttl.expire_now IS
-'Settles one row whatever its deadline, under the given reason. only_when and unless still apply.';
+'Settles one row though it is not due, under the given reason. only_when and unless still apply.';

@@ -33,7 +33,14 @@ SELECT
     s.max_rows_per_second,
     s.max_replica_lag,
     s.run_window,
-    s.audit_keep
+    s.audit_keep,
+    p.per,
+    p.periods,
+    p.keep_last,
+    p.order_by,
+    p.due_when,
+    p.children,
+    p.set_null
 FROM pgttl._seen_policies AS p
 INNER JOIN pgttl._settings_in_force AS s ON p.id = s.policy_id
 WHERE p.dropped_at IS NULL AND pgttl._may_watch(p.home);
@@ -64,18 +71,19 @@ COMMENT ON VIEW pgttl.status IS
 
 CREATE OR REPLACE VIEW pgttl.batches WITH (security_barrier) AS
 SELECT
-    b.batch,
+    coalesce(b.part_of, b.batch) AS batch,
     p.name AS policy,
     b.row_count,
     b.settled_at,
     b.duration,
     b.action,
-    b.reason
+    b.reason,
+    coalesce(b.relation, p.table_name) AS relation
 FROM pgttl._batches AS b
 INNER JOIN pgttl._policies AS p ON b.policy_id = p.id
 WHERE pgttl._may_watch(p.home);
 
-COMMENT ON VIEW pgttl.batches IS 'A row per batch, kept for audit_keep.';
+COMMENT ON VIEW pgttl.batches IS 'A row per batch and table, kept for audit_keep.';
 
 CREATE OR REPLACE VIEW pgttl.audit WITH (security_barrier) AS
 SELECT
@@ -85,7 +93,8 @@ SELECT
     b.action,
     b.reason,
     b.settled_at,
-    b.batch
+    coalesce(b.part_of, b.batch) AS batch,
+    coalesce(b.relation, p.table_name) AS relation
 FROM pgttl._batches AS b
 INNER JOIN pgttl._own_policies AS p ON b.policy_id = p.id
 CROSS JOIN LATERAL pgttl._batch_rows(b.row_count, b.key_columns, b.keys, b.data) AS r;

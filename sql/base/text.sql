@@ -22,6 +22,11 @@ BEGIN
 END
 $$;
 
+-- Two conditions, of which either may be NULL for none.
+CREATE OR REPLACE FUNCTION pgttl._both(one text, other text)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN coalesce(one || ' AND ' || other, one, other);
+
 -- Always in quotes, unlike %I, so that it still is a name when a later PostgreSQL makes it a keyword.
 CREATE OR REPLACE FUNCTION pgttl._quoted(name text)
 RETURNS text LANGUAGE sql IMMUTABLE
@@ -47,4 +52,13 @@ CREATE OR REPLACE FUNCTION pgttl._check_name(what text, name text)
 RETURNS void LANGUAGE sql AS $$
     SELECT pgttl._refuse((octet_length(name) BETWEEN 1 AND 200) IS NOT TRUE, '22023',
         format('the name of a %s must have 1 to 200 bytes', what), 'Choose another name.')
+$$;
+
+-- The planner tests dear conditions last. So a guard meets only the rows that were picked, and not
+-- one that it raises on, even when a small table is read whole.
+CREATE OR REPLACE FUNCTION pgttl._tested_last(condition boolean)
+RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 1000 AS $$
+BEGIN
+    RETURN condition;
+END
 $$;

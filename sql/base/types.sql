@@ -26,14 +26,41 @@ CREATE TYPE pgttl._target AS (
     path_sql text           -- see pgttl._plan_under; NULL where it cannot be used
 );
 
+-- The rules that judge a row by its group, as SQL over the row, its group's values and the group's edges.
+CREATE TYPE pgttl._groups AS (
+    columns text,           -- the group's values, from a row; empty where the table is one group
+    counted text,           -- the row has a group, and a place in its order
+    members text,           -- it is counted, in scope, and in this group
+    edges text,             -- FROM items that follow the group's values
+    own_edges text,         -- a FROM list for those of the row's own group
+    ripe text,              -- it lies before the edges
+    ripens text,            -- it does, or time will bring it there
+    surveyed text,          -- "ripe" for a SELECT list over all rows in scope, with no group and no edge
+    surveyed_due_at text,   -- likewise, where a group has a say in it
+    due_at text,
+    in_order boolean,       -- a group's first row is the first to fall due
+    sooner text,            -- but for those up to this mark; NULL if there are none
+    -- A template that lists the groups in order, with _pgttl_may_have; its parts; the edges that it lacks.
+    source text,
+    parts jsonb,
+    source_edges text
+);
+
 -- Which rows are due, as SQL over the row. Each rule adds its part.
 CREATE TYPE pgttl._due AS (
     scope text,             -- the rows that the policy is about; it is the index's predicate
     pending text,           -- in scope, and will fall due some time
     lapsed text,            -- the candidates: in scope, and their time has come. An index serves it
     recheck text,           -- what a change tests again, on the row's newest version
-    guard text,             -- true unless the row is held; judged once the row is locked. NULL: none
-    mark text,              -- the order in which rows fall due; it is the index's key
+    -- The guard is judged once the row is locked. A rule adds to "unheld", "ripe" or "groups". NULL: none
+    guard text,
+    unheld text,
+    ripe text,              -- what expire_now ignores, as it does the deadline
+    groups pgttl._groups,
+    row_guard text,         -- the guard, without what the groups add
+    mark text,              -- the order in which rows fall due
+    index_key text,
+    index_order text,       -- as much of that as another index must have
     mark_type text,
     cutoff text,            -- the latest mark that can be due
     due_at text,            -- when a row falls due, with {mark} for its mark
@@ -61,6 +88,7 @@ CREATE TYPE pgttl._action AS (
     returned text [],       -- columns that the statement must return, beside the audit's
     holds_rows boolean,     -- it has whole rows in memory
     only_counts boolean,    -- the statement returns nothing
+    locks_first boolean,    -- the rows are locked, and then judged by the change itself
     reads_first boolean,    -- the audit is read from the locked rows, before the change
     verifies boolean,       -- the rows are read again afterwards, to see that none is still due
     unfinished_error text,  -- for a row that it did not finish with, if not the usual words

@@ -6,9 +6,10 @@ SELECT
     p.id AS policy_id,
     coalesce(own.batch_size, base.batch_size, 10000) AS batch_size,
     coalesce(own.max_rows_per_pass, base.max_rows_per_pass) AS max_rows_per_pass,
-    coalesce(own.min_interval, base.min_interval, make_interval(
-        secs => least(greatest(date_part('epoch', p.after) / 10000, 0.1), 60)
-    )) AS min_interval,
+    coalesce(own.min_interval, base.min_interval, make_interval(secs => CASE
+        WHEN p.deadline IS NULL OR p.keep_last IS NOT NULL THEN 60  -- each pass reads all of the table or index
+        ELSE least(greatest(date_part('epoch', p.after) / 10000, 0.1), 60)
+    END)) AS min_interval,
     coalesce(own.notify_window, base.notify_window, '0') AS notify_window,
     coalesce(own.poll_every, base.poll_every) AS poll_every,
     coalesce(own.retry_after, base.retry_after, '30 s') AS retry_after,

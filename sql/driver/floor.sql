@@ -188,7 +188,7 @@ CREATE OR REPLACE FUNCTION pgttl._keep_place(
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     -- Only a policy that polls is looked at often enough for the stored result to stay true.
-    is_slow CONSTANT boolean := CASE WHEN policy.index = 'none' AND memo.review_from IS NOT NULL THEN true
+    is_slow CONSTANT boolean := CASE WHEN NOT pgttl._walks_marks(policy) AND memo.review_from IS NOT NULL THEN true
         WHEN standing.took > '500 ms' THEN policy.wake = 'poll' OR (pgttl._rules_of(policy)).polls ELSE false END;
     place CONSTANT jsonb := jsonb_build_object(
         'floor', CASE WHEN memo.floor IS NOT NULL THEN least(memo.floor, standing.notch) END,

@@ -105,7 +105,7 @@ BEGIN
         THEN greatest(sight.due_estimate, health.failing_rows) ELSE sight.due_estimate END;
     standing.lockers := sight.lockers;
     standing := pgttl._with_work(policy, standing, least(sight.due_at, sight.retry_at,
-        CASE WHEN sight.paused AND policy.index <> 'none' THEN pgttl._nothing_before(policy, sight.notch) END));
+        CASE WHEN sight.paused AND pgttl._walks_marks(policy) THEN pgttl._nothing_before(policy, sight.notch) END));
 END
 $$;
 
@@ -128,7 +128,7 @@ BEGIN
     SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id;
     SELECT x.floor, x.slow_look INTO health FROM pgttl._health AS x WHERE x.policy_id = policy.id;
     slice := CASE WHEN health.slow_look AND pgttl._driver() IS NOT NULL THEN '0'
-                  WHEN policy.index <> 'none' THEN 5 * pgttl._slice() END;
+                  WHEN pgttl._walks_marks(policy) THEN 5 * pgttl._slice() END;
     standing := pgttl._inspect(policy_id, estimate, '(,)', slice);
     IF pgttl._is_hidden(policy, standing)
             AND health.floor BETWEEN standing.notch AND pgttl._gate_value(policy, clock_timestamp()) THEN

@@ -58,7 +58,7 @@ BEGIN
         memo.left_locked := pass.locked > 0;
         memo.idle_passes := CASE WHEN pass.settled > 0 THEN 0 ELSE coalesce(memo.idle_passes, 0) + 1 END;
         memo.ended_at := clock_timestamp();
-        IF pass.breaks IS NOT NULL AND policy.index <> 'none' THEN
+        IF pass.breaks IS NOT NULL AND pgttl._walks_marks(policy) THEN
             memo := pgttl._leave_behind(policy, memo, pass.breaks);
         END IF;
     END IF;
@@ -132,9 +132,12 @@ RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
     work_at CONSTANT timestamptz := least(
         standing.work_at, (SELECT x.retry_at FROM pgttl._health AS x WHERE x.policy_id = policy.id));
+    -- A row with no deadline always seems to have just fallen due, though it may have outlasted a pass.
+    since CONSTANT timestamptz := CASE WHEN pgttl._has_no_deadline(policy) AND standing.work_at <= clock_timestamp()
+                                       THEN '-infinity' ELSE standing.work_at END;
 BEGIN
     RETURN CASE WHEN pgttl._can_run(standing) AND work_at IS NOT NULL THEN pgttl._in_window(settings.run_window,
-        greatest(work_at, pgttl._not_before(policy.id, settings, memo, standing.work_at), clock_timestamp())) END;
+        greatest(work_at, pgttl._not_before(policy.id, settings, memo, since), clock_timestamp())) END;
 END
 $$;
 
@@ -165,7 +168,7 @@ BEGIN
     PERFORM set_config('synchronous_commit', 'off', true);
     PERFORM pgttl._correct_waits(policy.id);
     memo.pass := NULL;
-    IF policy.index = 'none' THEN
+    IF NOT pgttl._walks_marks(policy) THEN
         SELECT * INTO seen FROM pgttl._read_heap(policy, memo, estimate);
     ELSE
         SELECT * INTO seen FROM pgttl._look_ahead(policy, settings, memo, hears_writes, estimate);
@@ -174,7 +177,7 @@ BEGIN
     standing := seen.standing;
     poll_every := pgttl._poll_every(policy, settings.poll_every, standing.state = 'needs_index');
     memo.pass_at := pgttl._pass_time(policy, settings, memo, standing);
-    reviewing := policy.index = 'none' AND memo.review_from IS NOT NULL;
+    reviewing := NOT pgttl._walks_marks(policy) AND memo.review_from IS NOT NULL;
 
     IF memo.floor IS NOT NULL AND standing.took IS NOT NULL THEN
         memo := pgttl._raise_floor(policy, memo, standing, poll_every, hears_writes);

@@ -12,13 +12,14 @@ DECLARE
     has_places CONSTANT boolean := (context.target).has_places;
     offered CONSTANT integer := cardinality(tids);
     origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
-    change pgttl._change := ROW(leaf, 0, NULL, NULL);
+    change pgttl._change := ROW(leaf, 0, NULL, NULL, NULL, NULL);
+    dependents pgttl._change[];
     before pgttl._change;
     missed bigint := 0;
     unfinished bigint := 0;
     statement text;
 BEGIN
-    IF has_places AND (locators IS NOT NULL OR action.reads_first) THEN
+    IF has_places AND (locators IS NOT NULL OR action.locks_first OR action.reads_first) THEN
         statement := coalesce(context.lock_sql, pgttl._lock_sql(context, leaf));
         SELECT x.locked INTO tids FROM pgttl._query(statement, context.moment, leaf, tids) AS x (locked tid[]);
         missed := offered - cardinality(tids);
@@ -32,9 +33,13 @@ BEGIN
         RETURN ROW(NULL, 0, missed, NULL, NULL, NULL)::pgttl._attempt;
     END IF;
 
-    statement := coalesce(context.change_sql, pgttl._change_sql(context, leaf));
+    statement := CASE WHEN (context.policy).links IS NULL
+                      THEN coalesce(context.change_sql, pgttl._change_sql(context, leaf)) END;
     PERFORM set_config('pgttl.origin', 'ttl_expire', true);
-    IF action.only_counts THEN
+    IF (context.policy).links IS NOT NULL THEN
+        dependents := pgttl._delete_with_dependents(context, leaf, tids);
+        change := dependents[1];
+    ELSIF action.only_counts THEN
         change.settled := pgttl._row_count(statement, context.moment, leaf, tids, locators);
     ELSE
         SELECT x.* INTO change.settled, change.keys, change.data, unfinished
@@ -47,7 +52,8 @@ BEGIN
         missed := offered - change.settled;
     ELSIF change.settled > range_limit THEN
         RAISE program_limit_exceeded;  -- the range was denser than the last; a pick will follow
-    ELSIF range_limit IS NULL AND change.settled <> cardinality(tids) THEN
+    ELSIF range_limit IS NULL AND change.settled <> cardinality(tids)
+            AND (action.reads_first OR NOT action.locks_first) THEN
         -- Without a lock this may be a concurrent write, and the careful attempt will tell.
         RAISE USING ERRCODE = '27000', MESSAGE = 'a trigger kept the row from being changed',
             HINT = 'Let the trigger pass when pgttl.origin is ttl_expire, or keep such rows out'
@@ -67,7 +73,7 @@ BEGIN
         change.keys := before.keys;
         change.data := before.data;
     END IF;
-    RETURN ROW(ARRAY[change], change.settled, missed, NULL, NULL, NULL)::pgttl._attempt;
+    RETURN ROW(change || dependents[2:], change.settled, missed, NULL, NULL, NULL)::pgttl._attempt;
 END
 $$;
 

@@ -34,12 +34,21 @@ BEGIN
     END IF;
     PERFORM set_config('pgttl.recording', 'on', true);
     INSERT INTO pgttl._own_batches
-        (batch, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, data)
+        (batch, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, data, relation)
     OVERRIDING SYSTEM VALUE
     SELECT context.number, policy.id, context.moment, clock_timestamp() - context.opened_at, sum(c.settled),
            policy.action, why, outcome.key_columns,
-           ('[' || string_agg(c.keys, ',') || ']')::json, ('[' || string_agg(c.data, ',') || ']')::json
-    FROM unnest(outcome.changes) AS c;
+           ('[' || string_agg(c.keys, ',') || ']')::json, ('[' || string_agg(c.data, ',') || ']')::json,
+           (context.target).name
+    FROM unnest(outcome.changes) AS c WHERE c.effect IS NULL;
+    IF policy.links IS NOT NULL THEN
+        INSERT INTO pgttl._own_batches
+            (part_of, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, relation)
+        SELECT context.number, policy.id, context.moment, clock_timestamp() - context.opened_at, sum(c.settled),
+               c.effect, why, c.key_columns, ('[' || string_agg(c.keys, ',') || ']')::json, pgttl._name(c.relation)
+        FROM unnest(outcome.changes) AS c WHERE c.effect IS NOT NULL AND c.settled > 0
+        GROUP BY c.relation, c.effect, c.key_columns;
+    END IF;
     IF current_setting('wal_level') = 'logical' THEN
         PERFORM pg_logical_emit_message(true, 'pgttl', jsonb_build_object(
             'origin', 'ttl_expire', 'policy', policy.name, 'table', (context.target).name, 'action', policy.action,
@@ -76,8 +85,10 @@ END
 $$;
 
 -- The condition keeps a restore, which copies old batches in, from sending their events again.
+-- Totals and events are of the policy's own table.
 CREATE OR REPLACE TRIGGER on_batch AFTER INSERT ON pgttl._batches
-FOR EACH ROW WHEN (current_setting('pgttl.recording', TRUE) = 'on') EXECUTE FUNCTION pgttl._on_batch();
+FOR EACH ROW WHEN (current_setting('pgttl.recording', TRUE) = 'on' AND new.part_of IS NULL)
+EXECUTE FUNCTION pgttl._on_batch();
 
 -- Deletes some of the audit that is past audit_keep, and returns when to come again; NULL if
 -- there is none left. It takes only what the settings give up, so anyone may call it.

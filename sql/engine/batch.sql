@@ -7,6 +7,7 @@ RETURNS pgttl._outcome LANGUAGE plpgsql AS $$
 DECLARE
     settings CONSTANT pgttl._settings := context.settings;
     outcome pgttl._outcome := pgttl._no_outcome(context, cursor);
+    by_group CONSTANT boolean := (context.policy).by_group IS TRUE;
     began timestamptz;
     picked pgttl._picked;
     attempt pgttl._attempt;
@@ -20,7 +21,9 @@ BEGIN
             attempt := pgttl._make_attempt(context, picked, 1, picked.row_count);
             outcome := pgttl._count_in(outcome, attempt);
             outcome.timed_out := coalesce(attempt.error_code = '57014', false);
-            cursor.careful := attempt.error_code IS NOT NULL OR attempt.missed > 0;
+            -- A walk through groups cannot pick again from a row that may have gone.
+            cursor.careful := attempt.error_code IS NOT NULL OR (attempt.missed > 0 AND NOT by_group);
+            outcome.locked := CASE WHEN cursor.careful THEN 0 ELSE attempt.missed END;
             outcome.handled := CASE WHEN cursor.careful THEN 0 ELSE picked.row_count END;
         END IF;
     END IF;
@@ -32,6 +35,10 @@ BEGIN
         context.progress := pgttl._add_overflow(context.progress, outcome);
     END IF;
     outcome.oldest := picked.oldest;
+    IF by_group THEN
+        -- The edges of large groups take their time however few rows go, and the pick has shown how long.
+        began := least(began + 3 * (began - context.opened_at), clock_timestamp());
+    END IF;
 
     settled := context.settled_before + outcome.settled;
     IF settled / 30000 > context.settled_before / 30000 AND cursor.sweep_leaves[1] IS NULL AND NOT cursor.is_final THEN
@@ -41,7 +48,11 @@ BEGIN
         WHEN outcome.timed_out THEN greatest(1, picked.row_count / 4)
         ELSE pgttl._next_size(cursor.size, greatest(outcome.handled, outcome.settled::integer),
                               clock_timestamp() - began, outcome.handled = cursor.size) END);
-    IF picked.row_count < most AND NOT picked.is_last AND picked.paused_mark IS NULL THEN
+    IF by_group THEN
+        cursor.careful := cursor.careful OR outcome.settled < outcome.handled;  -- to get past those that tie
+        outcome.cursor := pgttl._move_through_groups(context, cursor, picked, outcome.handled);
+        RETURN outcome;
+    ELSIF picked.row_count < most AND NOT picked.is_last AND picked.paused_mark IS NULL THEN
         cursor.size := least(cursor.size, 2 * picked.row_count);  -- it was cut by bytes
     ELSIF outcome.handled = picked.row_count AND cursor.sweep_leaves[1] IS NULL THEN
         outcome.paused_at := pgttl._notch(context.policy, picked.paused_mark);
@@ -71,7 +82,8 @@ DECLARE
 BEGIN
     IF (end_block < cursor.sweep_ends[1]) IS NOT TRUE OR cursor.careful OR context.skipped <> '{}'
             OR NOT (context.target).direct OR (context.target).can_veto OR (context.target).self_keys IS NOT NULL
-            OR (context.action).reads_first OR (context.action).verifies OR context.weight_sql IS NOT NULL THEN
+            OR (context.action).locks_first OR (context.action).reads_first OR (context.action).verifies
+            OR context.weight_sql IS NOT NULL THEN
         RETURN NULL;
     END IF;
     bounds.leaves := cursor.sweep_leaves;
@@ -117,7 +129,7 @@ BEGIN
         EXECUTE pgttl._partition_sql(context, oldest.member);
         outcome.key_columns := '{partition}';
         outcome.changes := ARRAY[ROW(oldest.member, 1, to_json(oldest.name)::text,
-            jsonb_build_object('from', oldest.bounds[1], 'to', oldest.bounds[2])::text)::pgttl._change];
+            jsonb_build_object('from', oldest.bounds[1], 'to', oldest.bounds[2])::text, NULL, NULL)::pgttl._change];
         outcome.settled := 1;
         outcome.oldest := oldest.due_at;
     EXCEPTION WHEN OTHERS THEN

@@ -9,9 +9,11 @@ BEGIN
     context.target := pgttl._describe(policy, relation, members);
     context.due := pgttl._rules_of(policy);
     context := pgttl._prepare_action(context);
-    IF (context.due).guard IS NOT NULL THEN
-        -- RETURNING cannot tell a held row from a vetoed one.
-        context.action.reads_first := true;
+    IF (context.due).guard IS NOT NULL AND (context.target).has_places THEN
+        context.action.locks_first := true;
+        -- RETURNING cannot tell a held row from a vetoed one. Edges are too dear to find once more for nothing.
+        context.action.reads_first := (context.action).reads_first OR (context.due).row_guard IS NOT NULL
+            OR (context.target).has_triggers;
         IF (context.target).has_children AND pgttl._names_whole_row((context.due).guard) THEN
             context.target.direct := false;
         END IF;

@@ -15,6 +15,9 @@ SET max_parallel_workers_per_gather = 0 AS $$
 DECLARE
     picked pgttl._picked;
 BEGIN
+    IF (context.policy).by_group THEN
+        RETURN pgttl._read_groups(context, cursor, most, looks => false);
+    END IF;
     picked := pgttl._query(pgttl._pick_sql(context, cursor), least(context.moment, pgttl._next_break(cursor)),
                            locators => context.skipped, most => most);
     RETURN picked;
@@ -56,6 +59,7 @@ DECLARE
     leaves CONSTANT oid[] := (context.target).leaves;
     has_index CONSTANT boolean := (context.policy).index <> 'none';
 BEGIN
+    cursor.place := NULL;
     cursor.mark := (context.progress).overflow_mark;
     cursor.locator := (context.progress).overflow_locator;
     cursor.breaks := ARRAY(SELECT DISTINCT at FROM unnest(cursor.breaks) AS at
@@ -77,7 +81,7 @@ DECLARE
 BEGIN
     cursor.size := coalesce((context.progress).slow_batch_size, 100);
     cursor.careful := NOT (context.target).has_places;  -- only a careful pick has the rows' keys
-    cursor.is_final := (context.policy).index = 'none';
+    cursor.is_final := NOT pgttl._walks_marks(context.policy);
     cursor.swept := '{}';
     RETURN pgttl._rewind(context, cursor);
 END

@@ -36,7 +36,7 @@ RETURNS text LANGUAGE sql IMMUTABLE
 RETURN 'WHEN (' || coalesce((due).scope, 'true') || ') IS NOT TRUE THEN ''out_of_scope'''
 || ' WHEN (' || (due).recheck || ') IS NOT TRUE THEN ''not_due''';
 
--- With a reason, the deadline is ignored.
+-- With a reason, only the scope and what holds a row count.
 CREATE OR REPLACE FUNCTION pgttl._expire(policy pgttl._policies, key jsonb, reason text)
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
@@ -47,21 +47,27 @@ DECLARE
 BEGIN
     IF (context.action).takes_partitions THEN
         PERFORM pgttl._refuse(true, '0A000',
-            format('policy %L drops partitions, and never settles a single row', policy.name),
+            format('policy %L drops partitions or detaches them, and never settles a single row', policy.name),
             'Delete the row yourself.');
     END IF;
     PERFORM pgttl._check_session(context);
     IF reason IS NOT NULL THEN
         context.due.recheck := coalesce((context.due).scope, 'true');
+        context.due.guard := (context.due).unheld;
+        context.due.ripe := NULL;
+        context.due.groups := NULL;
     END IF;
     parts := jsonb_build_object('key', pgttl._key_sql(context.target, key), 'strength', pgttl._lock_strength(context),
                                 'not_lapsed', pgttl._not_lapsed_sql(context.due));
+    parts := parts || jsonb_build_object('ripe', coalesce((context.due).ripe, 'true'),
+                                         'unheld', coalesce((context.due).unheld, 'true'));
 
     -- Lock, then read the clock, then judge under a new snapshot: the wait may have been long.
     PERFORM pgttl._query(pgttl._statement(context, 'SELECT 1 FROM {from} WHERE {key} {strength}', parts));
     context.moment := clock_timestamp();
     SELECT * INTO judged FROM pgttl._query(pgttl._statement(context, $sql$
-        SELECT {place}, {locator}, count(*) OVER (), CASE {not_lapsed} WHEN NOT ({free}) THEN 'held' END
+        SELECT {place}, {locator}, count(*) OVER (),
+               CASE {not_lapsed} WHEN NOT ({ripe}) THEN 'not_due' WHEN NOT ({unheld}) THEN 'held' END
         FROM {from} WHERE {key}$sql$, parts
     ), context.moment) AS x (leaf oid, place tid, locator text, matches bigint, verdict text);
     IF judged.matches > 1 THEN

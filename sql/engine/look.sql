@@ -42,7 +42,7 @@ END
 $$;
 
 -- With no index a look reads the heap, and gives the earliest row so far even when it pauses. In
--- place of a notch it has, from the upper bits down, the leaf's place, the block and the last item read.
+-- place of a notch it has the pgttl._place_number of the last row read.
 CREATE OR REPLACE FUNCTION pgttl._earliest_due(context pgttl._context, place bigint, OUT sight pgttl._sight)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -54,10 +54,10 @@ DECLARE
 BEGIN
     WHILE place >> 48 < cardinality(leaves) LOOP
         leaf := leaves[(place >> 48) + 1];
-        block := (place >> 16) & 4294967295;
+        block := pgttl._block(pgttl._place_tid(place));
         SELECT least(sight.due_at, nullif(x.due_at, 'infinity')), x.paused_at INTO sight.due_at, paused_at
         FROM pgttl._query(pgttl._earliest_sql(context, leaf), NULL, leaf,
-            ARRAY[format('(%s,%s)', block, place & 65535), format('(%s,0)', block + 256)]::tid[], context.skipped
+            ARRAY[pgttl._place_tid(place), format('(%s,0)', block + 256)::tid], context.skipped
         ) AS x (due_at timestamptz, paused_at tid);
         place := ((place >> 48) << 48) + CASE
             WHEN paused_at IS NOT NULL THEN (pgttl._block(paused_at) << 16) + (paused_at::text::point)[1]::bigint - 1
@@ -77,6 +77,51 @@ EXCEPTION WHEN OTHERS THEN
 END
 $$;
 
+-- Reads groups from the stretch's place on, until the slice is up. With "most" it counts the due rows,
+-- up to so many. Like the heap's, such a look gives the earliest row so far.
+CREATE OR REPLACE FUNCTION pgttl._survey_groups(context pgttl._context, most integer, OUT sight pgttl._sight)
+LANGUAGE plpgsql AS $$
+DECLARE
+    stop_at CONSTANT timestamptz := clock_timestamp() + context.slice;
+    cursor pgttl._cursor;
+    picked pgttl._picked;
+BEGIN
+    cursor.place := lower(context.stretch);
+    LOOP
+        picked := pgttl._read_groups(context, cursor, coalesce(most, 3000), looks => most IS NULL);
+        sight.due_at := least(sight.due_at, nullif(picked.oldest, 'infinity'));
+        most := most - picked.row_count;
+        sight.due_estimate := CASE WHEN most IS NOT NULL THEN coalesce(sight.due_estimate, 0) + picked.row_count END;
+        cursor.place := picked.next_place;
+        EXIT WHEN picked.is_last OR most = 0 OR clock_timestamp() > stop_at;
+    END LOOP;
+    sight.paused := NOT picked.is_last;
+    sight.notch := cursor.place;
+END
+$$;
+
+-- Where each group has its own due time, and no pass can go by group: every row's time is worked out.
+CREATE OR REPLACE FUNCTION pgttl._earliest_of_groups(context pgttl._context, OUT sight pgttl._sight)
+LANGUAGE plpgsql AS $$
+DECLARE
+    horizon timestamptz;
+BEGIN
+    context.due.due_at := (context.due).groups.surveyed_due_at;
+    context.due.guard := (context.due).row_guard;
+    IF (context.target).has_places THEN
+        sight := pgttl._earliest_due(context, coalesce(lower(context.stretch), 0));
+        RETURN;
+    END IF;
+    FOREACH horizon IN ARRAY ARRAY[context.moment + interval '1 day', '200000-01-01 00:00+00'] LOOP
+        SELECT nullif(x.due_at, 'infinity') INTO sight.due_at FROM pgttl._query(pgttl._statement(context,
+            'SELECT min(due_at) FROM (SELECT {due_at} FROM {from} WHERE {lapsed}{eligible}) AS lapsing (due_at)',
+            jsonb_build_object('eligible', pgttl._eligible_sql(context))
+        ), horizon, locators => context.skipped) AS x (due_at timestamptz);
+        EXIT WHEN sight.due_at <= horizon;
+    END LOOP;
+END
+$$;
+
 -- Exact up to 10,000 rows, and sampled above that. Behind many held rows it is what a slice finds.
 CREATE OR REPLACE FUNCTION pgttl._due_estimate(context pgttl._context)
 RETURNS bigint LANGUAGE plpgsql AS $$
@@ -87,9 +132,11 @@ BEGIN
         context.target.members := NULL;
         RETURN (SELECT count(*) FROM pgttl._partitions(context.policy, context.target) AS x
                 WHERE x.due_at <= context.moment);
+    ELSIF (context.policy).by_group THEN
+        RETURN (pgttl._survey_groups(context, 10000)).due_estimate;
     END IF;
     counted := (pgttl._pick(context, NULL, 10000)).row_count;
-    IF counted < 10000 OR NOT (context.target).has_places THEN
+    IF counted < 10000 OR NOT (context.target).has_places OR (context.due).ripe IS NOT NULL THEN
         RETURN counted;
     END IF;
     RETURN greatest(counted, (pgttl._sample(context, NULL, pgttl._blocks((context.target).leaves))).lapsed);
@@ -144,10 +191,13 @@ BEGIN
     IF (context.action).takes_partitions THEN
         SELECT min(x.due_at) INTO sight.due_at FROM pgttl._partitions(policy, context.target) AS x
         WHERE x.locator <> ALL (context.skipped);
-    ELSIF policy.index <> 'none' THEN
+    ELSIF policy.by_group IS NOT TRUE AND (context.due).groups.surveyed_due_at IS NOT NULL THEN
+        sight := CASE WHEN (context.progress).overflow_rows = 0 THEN pgttl._earliest_of_groups(context) END;
+    ELSIF pgttl._walks_marks(policy) THEN
         sight := pgttl._first_due(context);
     ELSIF (context.progress).overflow_rows = 0 THEN
-        sight := CASE WHEN context.slice IS NULL THEN pgttl._first_due(context)
+        sight := CASE WHEN policy.by_group THEN pgttl._survey_groups(context, NULL)
+                      WHEN context.slice IS NULL THEN pgttl._first_due(context)
                       ELSE pgttl._earliest_due(context, coalesce(lower(context.stretch), 0)) END;
     END IF;
     sight.retry_at := retry_at;

@@ -21,7 +21,7 @@ BEGIN
     IF pass.revision = policy.revision THEN
         RETURN pass;
     ELSIF given IS NULL OR pass.revision IS NOT NULL THEN
-        walk_from := CASE WHEN policy.index <> 'none' THEN (pgttl._progress_of(policy)).walk_from END;
+        walk_from := CASE WHEN pgttl._walks_marks(policy) THEN (pgttl._progress_of(policy)).walk_from END;
         given := ARRAY[int8range(walk_from, NULL)]
             || CASE WHEN walk_from IS NOT NULL THEN ARRAY[int8range(NULL, walk_from)] END;
         pass.floor := NULL;
@@ -68,7 +68,7 @@ BEGIN
         pass.cursor.is_final := false;
     ELSE
         pass.cursor := pgttl._first_cursor(context);
-        IF (context.policy).index = 'none' THEN
+        IF NOT pgttl._walks_marks(context.policy) THEN
             context.progress.overflow_rows := 0;  -- a sweep meets every failing row again
         END IF;
     END IF;
@@ -129,7 +129,7 @@ BEGIN
     END IF;
     IF pass.rewinds THEN
         pass.rewinds := false;
-        pass.cursor.is_final := policy.index = 'none';
+        pass.cursor.is_final := NOT pgttl._walks_marks(policy);
         pass.cursor := pgttl._rewind(context, pass.cursor);
     END IF;
     context.stretch := pass.stretches[1];
@@ -156,7 +156,7 @@ DECLARE
 BEGIN
     PERFORM pgttl._forget_failures(context);
     progress.last_pass_at := clock_timestamp();
-    IF pass.floor IS NULL AND (context.policy).index <> 'none' THEN
+    IF pass.floor IS NULL AND pgttl._walks_marks(context.policy) THEN
         progress.walk_from := NULL;
         IF pass.locked = 0 AND (context.settings).max_rows_per_pass IS NULL THEN
             progress.floor := CASE WHEN pass.has_paused THEN pgttl._gate_value(context.policy, pass.began) END;
@@ -227,7 +227,7 @@ BEGIN
     IF NOT is_capped AND (outcome.paused_at IS NOT NULL OR (cursor.done AND cardinality(pass.stretches) > 1)) THEN
         pass := pgttl._next_stretch(pass, outcome.paused_at);
         PERFORM pgttl._forget_failures(context) WHERE outcome.settled > 0;
-        IF pass.floor IS NULL AND (context.policy).index <> 'none' THEN
+        IF pass.floor IS NULL AND pgttl._walks_marks(context.policy) THEN
             progress.walk_from := lower(pass.stretches[1]);
         END IF;
     END IF;

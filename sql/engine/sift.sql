@@ -24,7 +24,7 @@ CREATE OR REPLACE FUNCTION pgttl._sift(context pgttl._context, cursor pgttl._cur
 RETURNS pgttl._outcome LANGUAGE plpgsql AS $$
 DECLARE
     stop_at CONSTANT timestamptz := clock_timestamp() + current_setting('deadlock_timeout')::interval / 4;
-    has_index CONSTANT boolean := (context.policy).index <> 'none';
+    has_index CONSTANT boolean := pgttl._walks_marks(context.policy);
     outcome pgttl._outcome := pgttl._no_outcome(context, cursor);
     listed text[] := pgttl._failing(context.policy, '-infinity');
     width integer := picked.row_count;

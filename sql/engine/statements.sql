@@ -23,7 +23,7 @@ BEGIN
         'place', target.place_sql, 'locator', target.locator_sql, 'picked', target.picked_sql,
         'scope', coalesce(due.scope, 'true'), 'pending', due.pending, 'lapsed', due.lapsed,
         'free', coalesce(due.guard, 'true'), 'due', pgttl._due_sql(due),
-        'within', CASE WHEN context.stretch <> '(,)' AND (context.policy).index <> 'none'
+        'within', CASE WHEN context.stretch <> '(,)' AND pgttl._walks_marks(context.policy)
                        THEN pgttl._within_sql(context.policy, context.stretch) ELSE '' END,
         'mark', due.mark, 'mark_type', due.mark_type, 'due_at', pgttl._due_at_sql(due, due.mark)) || more);
 END
@@ -54,7 +54,7 @@ $$;
 -- Is there a guard to judge, and only so much time for it?
 CREATE OR REPLACE FUNCTION pgttl._is_sliced(context pgttl._context)
 RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN (context).due.guard IS NOT NULL AND (context).slice IS NOT NULL;
+RETURN (context).due.guard IS NOT NULL AND (context).slice IS NOT NULL AND (context).target.has_places;
 
 -- "rows" selects its candidates in order, with {verdict} last and {eligible} in its WHERE. The verdict is
 -- true for each that comes out, or NULL once the slice is up. Rows that are not "beyond" are always
@@ -93,7 +93,7 @@ FROM ({rows} LIMIT 1) AS first (mark, verdict)$sql$, jsonb_build_object(
         'mark_type', (context.due).mark_type, 'due_at', pgttl._due_at_sql(context.due, 'mark'),
         'rows', pgttl._judged_sql(context, $sql$SELECT {mark}, {verdict} FROM {from}
       WHERE {pending}{within}{position}{eligible}
-      ORDER BY 1$sql$, CASE WHEN pgttl._is_sliced(context) AND (context.policy).index <> 'none'
+      ORDER BY 1$sql$, CASE WHEN pgttl._is_sliced(context) AND pgttl._walks_marks(context.policy)
                             THEN pgttl._beyond_sql(context.policy, lower(context.stretch)) END,
             jsonb_build_object('position', pgttl._past_overflow_sql(context)))));
 END
@@ -152,7 +152,7 @@ BEGIN
     RETURN pgttl._judged_sql(context, head || $sql${from}
       WHERE {lapsed}{within}{position}{eligible}
       ORDER BY {order}$sql$,
-        CASE WHEN pgttl._is_sliced(context) AND (context.policy).index <> 'none' THEN pgttl._beyond_sql(
+        CASE WHEN pgttl._is_sliced(context) AND pgttl._walks_marks(context.policy) THEN pgttl._beyond_sql(
             context.policy, greatest(lower(context.stretch), pgttl._notch(context.policy, cursor.mark))) END,
         more || jsonb_build_object('position', pgttl._position_sql(context, cursor.mark, cursor.locator),
                                    'order', CASE WHEN cursor.careful THEN '3, 4' ELSE '3' END));
@@ -179,7 +179,7 @@ WHERE place = 1 OR bytes <= 8388608$sql$;
     END IF;
     RETURN pgttl._fill($sql$SELECT count(verdict)::integer, {leaves}, array_agg(tid){judged}, {positions},
        CAST(CASE WHEN {is_last} THEN {cutoff} ELSE max(mark){judged} END AS {mark_type})::text, {oldest},
-       {is_last}, {pause}
+       {is_last}, {pause}, NULL::bigint, NULL::text
 FROM $sql$ || candidates, jsonb_build_object(
         'candidates', pgttl._candidates_sql(context, cursor), 'judged', judged, 'is_last', is_last,
         'cutoff', (context.due).cutoff, 'mark_type', (context.due).mark_type,
@@ -233,10 +233,32 @@ BEGIN
 END
 $$;
 
+-- For a statement on picked rows: a due test that finds the edges once for each group, and not for each row.
+CREATE OR REPLACE FUNCTION pgttl._judge_by_group(context pgttl._context, leaf oid)
+RETURNS pgttl._context LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    groups CONSTANT pgttl._groups := (context.due).groups;
+BEGIN
+    IF groups.columns <> '' AND (context.target).has_places THEN
+        context.due.guard := (context.due).row_guard;
+        context.due.recheck := pgttl._both((context.due).recheck, pgttl._statement(context, $sql$ctid IN (
+        SELECT ripe.tid
+        FROM (SELECT {columns}, array_agg(ctid) AS _pgttl_tids FROM {table}
+              WHERE {picked} GROUP BY {names}) AS _pgttl_group{edges},
+             LATERAL (SELECT ctid FROM {table} WHERE tableoid = $2 AND ctid = ANY (_pgttl_tids)
+                        AND CASE WHEN {counted} AND {ripe} THEN true END OFFSET 0) AS ripe (tid))$sql$,
+            jsonb_build_object('columns', groups.columns, 'edges', groups.edges, 'counted', groups.counted,
+                'ripe', groups.ripe, 'names', pgttl._each_term(pgttl._terms(context.policy, 'per'), '{sql}')), leaf));
+    END IF;
+    RETURN context;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._read_sql(context pgttl._context, leaf oid)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN pgttl._statement(context, $sql$SELECT array_agg(ctid) AS tids, {audit} FROM {from}
+    RETURN pgttl._statement(pgttl._judge_by_group(context, leaf),
+        $sql$SELECT array_agg(ctid) AS tids, {audit} FROM {from}
 WHERE {picked} AND {due}$sql$, jsonb_build_object('audit', pgttl._audit_sql(context)), leaf);
 END
 $$;
@@ -250,6 +272,9 @@ DECLARE
     returned CONSTANT text[] := ARRAY(
         SELECT DISTINCT unnest((context.target).audited_key || (context.policy).capture || action.returned));
 BEGIN
+    IF (context.due).guard IS NOT NULL THEN
+        context := pgttl._judge_by_group(context, leaf);
+    END IF;
     RETURN pgttl._statement(context, action.statement, action.parts || jsonb_build_object(
         'returned', coalesce(pgttl._list(returned, '%I'), '1'), 'audit', pgttl._audit_sql(context)), leaf);
 END
@@ -279,5 +304,6 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._partition_sql(context pgttl._context, member oid)
 RETURNS text LANGUAGE sql STABLE AS $$
     SELECT pgttl._statement(context, (context.action).statement,
-                            (context.action).parts || jsonb_build_object('partition', member::regclass::text))
+        (context.action).parts || jsonb_build_object('partition', member::regclass::text, 'parent', (
+            SELECT i.inhparent::regclass::text FROM pg_inherits AS i WHERE i.inhrelid = member)))
 $$;

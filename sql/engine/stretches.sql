@@ -17,7 +17,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._has_order(policy pgttl._policies)
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF policy.index <> 'none' THEN
+    IF pgttl._walks_marks(policy) THEN
         RETURN true;
     END IF;
     RETURN (pgttl._action_named(policy.action)).takes_partitions;

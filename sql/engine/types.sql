@@ -17,7 +17,8 @@ CREATE TYPE pgttl._cursor AS (
     sweep_ends bigint [],
     sweep_tid tid,
     sweep_span integer,     -- the blocks that should hold a batch
-    swept oid []
+    swept oid [],
+    place bigint            -- of the walk through groups; "locator" then parts the rows that tie there
 );
 
 CREATE TYPE pgttl._pass AS (
@@ -48,7 +49,9 @@ CREATE TYPE pgttl._picked AS (
     oldest timestamptz,
     is_last boolean,        -- there is no candidate behind them
     paused_mark text,       -- the first row that there was no time to judge
-    paused_tid tid
+    paused_tid tid,
+    next_place bigint,      -- only from a walk through groups
+    next_locator text
 );
 
 -- What was done to one table. keys and data are JSON values joined by commas.
@@ -56,7 +59,9 @@ CREATE TYPE pgttl._change AS (
     relation oid,
     settled bigint,
     keys text,
-    data text
+    data text,
+    effect text,            -- delete or set_null; these two are only for dependents
+    key_columns text []
 );
 
 -- What an attempt did, or the error that undid it.

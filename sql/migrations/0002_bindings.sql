@@ -14,6 +14,30 @@ ADD trigger_hash text,
 -- When a wait was set tells whether the clock has been put back since.
 ADD paused_at timestamptz;
 
+ALTER TABLE pgttl._policies
+ALTER deadline DROP NOT NULL,
+ALTER deadline_sql DROP NOT NULL,
+ADD per text,
+ADD periods text,
+ADD keep_last bigint,
+ADD order_by text,
+ADD due_when text,
+ADD periods_sql text,
+ADD due_when_sql text,
+-- What rows are grouped and ordered by, and whether passes go group by group. See rules/groups.sql.
+ADD terms jsonb,
+ADD by_group boolean,
+ADD children text[],
+ADD set_null text[],
+-- The foreign keys that those two follow. See table/links.sql.
+ADD links jsonb;
+
+ALTER TABLE pgttl._batches
+-- The table's name at the time. NULL: the policy's table.
+ADD relation text,
+-- For children and cleared keys: the batch that settled their parents.
+ADD part_of bigint;
+
 -- Where costly looks have got to. See driver/floor.sql.
 ALTER TABLE pgttl._progress
 ADD floor bigint,

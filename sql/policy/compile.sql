@@ -57,7 +57,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._choose_wake(policy pgttl._policies, relation regclass)
 RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-    IF policy.index = 'none' OR (policy.wake IS NULL AND pgttl._is_distributed(relation)) THEN
+    IF NOT pgttl._walks_marks(policy) OR (policy.wake IS NULL AND pgttl._is_distributed(relation)) THEN
         RETURN 'poll';
     ELSIF policy.wake IS NULL AND current_setting('max_prepared_transactions') <> '0' THEN
         RAISE NOTICE 'the policy will poll, since PREPARE TRANSACTION fails after a trigger has notified'
@@ -82,6 +82,9 @@ BEGIN
     draft.earlier := earlier;
     draft.row_sql := format('%s AS %I', policy.table_name, policy.row_name);
     policy := pgttl._finish_draft(pgttl._compile_action(pgttl._compile_rules(draft)));
+    PERFORM pgttl._refuse(cardinality(policy.children || policy.set_null) > 0 AND policy.links IS NULL, '22023',
+        format('children or set_null is given, but the action is %L', policy.action),
+        'They go with the action delete.');
     PERFORM pgttl._refuse(cardinality(policy.used_columns) > 100, '54000', 'the policy uses more than 100 columns',
                           'Use action => ''call'' with a function.');
     policy.used_types := pgttl._column_types(relation, policy.used_columns);

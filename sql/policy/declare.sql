@@ -21,8 +21,9 @@ BEGIN
         'replace with only_when needs a name, or it could replace the policy for the whole table',
         format('Pass name => %L to replace that one, or another name to add a policy.', policy.row_name));
     policy.name := coalesce(policy.name, policy.row_name);
-    policy.after := coalesce(policy.after, '0');
     policy.capture := coalesce(policy.capture, '{}');
+    policy.children := nullif(policy.children, '{}');
+    policy.set_null := nullif(policy.set_null, '{}');
     policy.paused_until := CASE WHEN given -> 'paused' = 'true' THEN timestamptz 'infinity' END;
     policy.search_path := path;
     policy.locale := pgttl._current_locale();
@@ -41,7 +42,10 @@ RETURNS jsonb LANGUAGE sql STABLE AS $$
         FROM (VALUES ('was', earlier), ('now', policy)) AS x (side, policy))
     SELECT jsonb_object_agg(name, jsonb_build_array(was.definition -> name, now.definition -> name))
     FROM unnest(arguments) AS name, sides AS was, sides AS now
-    WHERE was.side = 'was' AND now.side = 'now' AND was.definition -> name <> now.definition -> name
+    WHERE was.side = 'was' AND now.side = 'now' AND (was.definition -> name <> now.definition -> name
+          -- The same tables, but they would lose rows along a new foreign key.
+          OR (name = 'children' AND NOT earlier.links @> policy.links
+              AND earlier.set_null IS NOT DISTINCT FROM policy.set_null))
       -- The same words again are no change, though a broken policy has them spelled otherwise.
       AND NOT CASE name
           WHEN 'deadline' THEN earlier.bindings IS NULL AND policy.deadline = earlier.deadline
@@ -66,8 +70,10 @@ RETURNS void LANGUAGE sql AS $$
         format('Qualify it, like %I.%I, and pass replace => true.', policy.row_name, c))
     FROM unnest(earlier.used_columns) AS c
     WHERE c <> ALL (policy.used_columns || earlier.capture) AND pgttl._has_column(relation, c)
-      AND (earlier.unless, earlier.changes, earlier.deadline, earlier.only_when)
-          IS NOT DISTINCT FROM (policy.unless, policy.changes, policy.deadline, policy.only_when)
+      AND (earlier.unless, earlier.changes, earlier.deadline, earlier.only_when, earlier.due_when, earlier.periods,
+           earlier.terms, earlier.links)
+          IS NOT DISTINCT FROM (policy.unless, policy.changes, policy.deadline, policy.only_when, policy.due_when,
+                                policy.periods, policy.terms, policy.links)
 $$;
 
 -- Compares a compiled policy with the stored one of its name.
@@ -93,7 +99,10 @@ BEGIN
         WHEN declaration.changed IS NOT NULL THEN 'replace'
         WHEN NOT pgttl._is_anchored(earlier, relation) THEN 'repair'
         WHEN pgttl._is_whole(as_stored) AND pgttl._same_bindings(earlier, policy)
-             AND (num_nonnulls(policy.unless, policy.changes) = 0 OR pgttl._same_names(earlier, policy))
+             AND (earlier.links, earlier.terms, earlier.by_group)
+                 IS NOT DISTINCT FROM (policy.links, policy.terms, policy.by_group)
+             AND (num_nonnulls(policy.unless, policy.changes, policy.due_when, policy.periods) = 0
+                  OR pgttl._same_names(earlier, policy))
             THEN 'unchanged'
         ELSE 'repair' END;
     RETURN declaration;
@@ -143,7 +152,8 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     policy CONSTANT pgttl._policies := context.policy;
     statements CONSTANT text := array_to_string(pgttl._index_statements(context, online => true), E';\n') || ';';
-    cascades CONSTANT text := array_to_string(pgttl._cascades((context.target).relation), ', ');
+    cascades CONSTANT text
+        := array_to_string(pgttl._cascades((context.target).relation, pgttl._child_tables(policy)), ', ');
 BEGIN
     IF pgttl._needs_index(context) THEN
         RAISE NOTICE E'policy % waits in state needs_index. Run, outside a transaction:\n%',

@@ -90,7 +90,8 @@ DECLARE
     earlier CONSTANT pgttl._policies := pgttl._comparable(pgttl._stored(policy.name));
     anchored CONSTANT boolean := pgttl._is_anchored(earlier, relation);
     same_order CONSTANT boolean := anchored
-        AND (earlier.deadline_sql, earlier.scope_sql) IS NOT DISTINCT FROM (policy.deadline_sql, policy.scope_sql);
+        AND ((pgttl._rules_of(earlier)).index_key, earlier.scope_sql)
+            IS NOT DISTINCT FROM ((pgttl._rules_of(policy)).index_key, policy.scope_sql);
     stale_tags text[] := '{}'::text[];
     context pgttl._context;
     statement text;

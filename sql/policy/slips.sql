@@ -6,6 +6,8 @@ DECLARE
     fix CONSTANT text := 'Say how long rows are kept, like after => ''90 days''. If they are meant to go'
         ' now, pass after => ''0'', or paused => true to preview first.';
 BEGIN
+    PERFORM pgttl._refuse(starts_with((context.due).mark, '("pgttl"."_from_uuid"('), '22023',
+        'a UUID holds the time when it was made and after is left out, so every new row would be due at once', fix);
     PERFORM pgttl._refuse(true, '22023',
         format('%I defaults to the current time and after is left out, so every new row would be due at once',
                a.attname), fix)
@@ -53,7 +55,7 @@ BEGIN
     IF (context.policy).epoch_unit IS NOT NULL THEN
         PERFORM pgttl._check_epoch_unit(context);
     END IF;
-    IF NOT after_is_meant THEN
+    IF NOT after_is_meant AND (context.policy).deadline IS NOT NULL THEN
         PERFORM pgttl._check_forgotten_after(context);
     END IF;
 END

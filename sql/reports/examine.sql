@@ -19,7 +19,8 @@ BEGIN
             format('the build of its index on %s has not finished, or failed', target.name), statements);
     ELSIF statements <> ';' THEN
         RETURN NEXT pgttl._finding(CASE WHEN waiting THEN 'error' ELSE 'warning' END, 'missing_index',
-            format('no index holds just the rows in scope, in deadline order, for all of %s', target.name),
+            format('no index holds just the rows in scope, in %s order, for all of %s',
+                   CASE WHEN policy.by_group THEN 'their groups''' ELSE 'deadline' END, target.name),
             statements);
     END IF;
     IF waiting OR NOT target.has_places OR policy.index = 'none' THEN
@@ -51,11 +52,11 @@ RETURNS SETOF jsonb LANGUAGE sql AS $$
     WHERE policy.wake = 'notify' AND NOT has_sequence_privilege('public', pgttl._gate(policy), 'SELECT')
     UNION ALL
     SELECT pgttl._finding('warning', 'unindexed_foreign_key',
-        format('each delete from %s reads all of %s to check %I', target.name, pgttl._name(k.conrelid), k.conname),
+        format('each delete from %s reads all of %s to check %I', parent::regclass, pgttl._name(k.conrelid), k.conname),
         format('CREATE INDEX CONCURRENTLY ON %s (%s);', pgttl._name(k.conrelid),
                (SELECT string_agg(quote_ident(a.attname), ', ' ORDER BY a.attnum)
                 FROM pg_attribute AS a WHERE a.attrelid = k.conrelid AND a.attnum = ANY (k.conkey))))
-    FROM pgttl._incoming_keys(target.relation) AS k
+    FROM unnest(target.relation::oid || pgttl._child_tables(policy)) AS parent, pgttl._incoming_keys(parent) AS k
     WHERE NOT action.keeps_rows AND NOT EXISTS (
         SELECT FROM pg_index AS i
         WHERE i.indrelid = k.conrelid AND i.indisvalid AND i.indkey[0] = ANY (k.conkey)
@@ -137,6 +138,31 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._examine_time_levels(policy pgttl._policies, target pgttl._target)
+RETURNS SETOF jsonb LANGUAGE sql AS $$
+    SELECT pgttl._finding('warning', 'no_time_level',
+        format('%s is under no table that is partitioned by %s, so its rows never go',
+               pgttl._name(leaf), policy.deadline),
+        format('Partition it by range on %s, or declare a policy on it with the action delete.', policy.deadline))
+    FROM pgttl._time_levels(policy, target) AS levels, unnest(target.leaves) AS leaf
+    WHERE NOT EXISTS (SELECT FROM pg_partition_ancestors(leaf) AS a WHERE a.relid::oid = ANY (levels))
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._examine_periods(context pgttl._context)
+RETURNS SETOF jsonb LANGUAGE sql AS $$
+    SELECT pgttl._finding('info', 'no_period',
+        format('about %s%% of the rows in scope are in a group with no period, and never go', ceil(100 * x.share)),
+        'If that is not meant, have periods give each group a positive interval, as with coalesce.')
+    FROM pgttl._query(pgttl._statement(context, $sql$
+        SELECT avg((due_at IS NULL)::integer) FROM (
+            SELECT {group_due_at} FROM {table} TABLESAMPLE SYSTEM ({percent}){and_path} WHERE {pending} LIMIT 2000
+        ) AS sample (due_at)$sql$, jsonb_build_object(
+        'group_due_at', (context.due).groups.surveyed_due_at,
+        'percent', least(100, 2000.0 / greatest(pgttl._blocks((context.target).leaves), 1)))
+    ), clock_timestamp()) AS x (share numeric)
+    WHERE x.share > 0
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._examine(policy pgttl._policies, with_values boolean)
 RETURNS jsonb LANGUAGE plpgsql SET lock_timeout = '1s' AS $$
 DECLARE
@@ -146,6 +172,9 @@ BEGIN
         SELECT pgttl._examine_indexes(context)
         UNION ALL SELECT pgttl._examine_wiring(policy, context.target, context.action)
         UNION ALL SELECT pgttl._examine_values(policy, context.target)
+        UNION ALL SELECT pgttl._examine_time_levels(policy, context.target) WHERE (context.action).takes_partitions
+        UNION ALL SELECT pgttl._examine_periods(context)
+                  WHERE policy.periods IS NOT NULL AND (context.target).has_places
         UNION ALL SELECT pgttl._examine_coverage(context) WHERE with_values));
 END
 $$;

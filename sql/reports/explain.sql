@@ -18,12 +18,19 @@ BEGIN
 END
 $$;
 
--- Under the planner settings of pgttl._first_due and pgttl._pick.
+-- Under the planner settings of pgttl._first_due, pgttl._pick and pgttl._read_groups.
 CREATE OR REPLACE FUNCTION pgttl._explain_reads(context pgttl._context)
 RETURNS jsonb LANGUAGE plpgsql
 SET enable_sort = off SET enable_seqscan = off SET enable_bitmapscan = off
-SET enable_indexonlyscan = off SET max_parallel_workers_per_gather = 0 AS $$
+SET enable_indexonlyscan = off SET enable_hashagg = on SET max_parallel_workers_per_gather = 0 AS $$
 BEGIN
+    IF (context.policy).by_group THEN
+        SET LOCAL enable_indexonlyscan = on;
+        SET LOCAL enable_hashagg = off;
+        RETURN jsonb_build_array(
+            pgttl._explain_one('next deadline', pgttl._groups_sql(context, NULL, looks => true), true, NULL),
+            pgttl._explain_one('pick', pgttl._groups_sql(context, NULL, looks => false), true, NULL));
+    END IF;
     RETURN jsonb_build_array(
         pgttl._explain_one('next deadline', pgttl._first_sql(context), true, NULL),
         pgttl._explain_one('pick', pgttl._pick_sql(context, pgttl._first_cursor(context)), true, NULL));
@@ -49,6 +56,10 @@ BEGIN
             ('read', pgttl._read_sql(context, leaf), action.reads_first),
             (action.name, pgttl._change_sql(context, leaf), true),
             ('verify', pgttl._still_due_sql(context, leaf), action.verifies)
-        ) AS x (purpose, statement, used) WHERE x.used);
+        ) AS x (purpose, statement, used) WHERE x.used
+    ) || to_jsonb(ARRAY(
+        SELECT pgttl._explain_one(CASE WHEN l.cleared IS NULL THEN 'children' ELSE 'set_null' END,
+                                  pgttl._dependents_sql(context, l, '{}'), false, leaf)
+        FROM pgttl._links(context.policy) AS l));
 END
 $$;

@@ -7,6 +7,11 @@ BEGIN
     draft := pgttl._compile_deadline(draft);
     draft := pgttl._compile_scope(draft);
     draft := pgttl._compile_guard(draft);
+    draft := pgttl._compile_due_when(draft);
+    draft := pgttl._compile_groups(draft);
+    draft := pgttl._compile_periods(draft);
+    draft := pgttl._compile_keep_last(draft);
+    draft.policy.after := coalesce((draft.policy).after, '0');
     RETURN draft;
 END
 $$;
@@ -20,23 +25,25 @@ BEGIN
     due := pgttl._add_scope(due, policy);
     due := pgttl._add_deadline(due, policy, now_sql);
     due := pgttl._add_guard(due, policy);
+    due := pgttl._add_due_when(due, policy);
+    IF policy.terms IS NOT NULL THEN
+        due := pgttl._add_groups(due, policy);
+        due := pgttl._add_periods(due, policy, now_sql);
+        due := pgttl._add_keep_last(due, policy);
+    END IF;
     due.recheck := due.lapsed;
+    due.row_guard := pgttl._both(due.ripe, due.unheld);
+    due.groups.surveyed := pgttl._both(pgttl._both((due.groups).counted, (due.groups).surveyed), due.ripe);
+    due.ripe := pgttl._both(due.ripe, pgttl._before_edges_sql(due.groups));
+    due.guard := pgttl._both(due.ripe, due.unheld);
     RETURN due;
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._due_at_sql(due pgttl._due, mark_sql text)
-RETURNS text LANGUAGE sql IMMUTABLE
-RETURN replace((due).due_at, '{mark}', mark_sql);
-
--- The planner tests dear conditions last. So a guard meets only the rows that were picked, and not
--- one that it raises on, even when a small table is read whole.
-CREATE OR REPLACE FUNCTION pgttl._tested_last(condition boolean)
-RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 1000 AS $$
-BEGIN
-    RETURN condition;
-END
-$$;
+-- Does the policy find its rows along an index of their marks? Else it reads the heap, or goes by group.
+CREATE OR REPLACE FUNCTION pgttl._walks_marks(policy pgttl._policies)
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (policy).index <> 'none' AND (policy).by_group IS NOT TRUE;
 
 -- The whole due test, for rows that are found by other means. CASE hides it from the planner,
 -- which with stale statistics would walk the deadline index through the backlog in every batch.
@@ -52,6 +59,7 @@ CREATE OR REPLACE FUNCTION pgttl._without_guard(context pgttl._context)
 RETURNS pgttl._context LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     context.due.guard := NULL;
+    context.due.row_guard := NULL;
     RETURN context;
 END
 $$;

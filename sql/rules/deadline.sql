@@ -1,7 +1,7 @@
 -- The rule deadline: a row lapses once its deadline plus "after" has passed. It gives the order.
 
 -- Settles deadline_type and time_zone. Returns the deadline as the user wrote it, but as a time
--- where it is text.
+-- where it is text or a UUID.
 CREATE OR REPLACE FUNCTION pgttl._type_deadline(INOUT policy pgttl._policies, draft pgttl._draft, OUT written text)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -15,7 +15,7 @@ BEGIN
         format('Give the exact name of a column of %s, or one expression over its row.', policy.table_name));
     is_text := (SELECT y.typcategory = 'S' FROM pg_type AS y WHERE y.oid = found_type);
     policy.deadline_type := CASE
-        WHEN is_text OR found_type = 'timestamptz'::regtype THEN 'timestamptz'
+        WHEN is_text OR found_type = ANY ('{timestamptz,uuid}'::regtype[]) THEN 'timestamptz'
         WHEN found_type = 'timestamp'::regtype THEN 'timestamp'
         WHEN found_type = 'date'::regtype THEN 'date'
         WHEN found_type = ANY ('{int2,int4,int8}'::regtype[]) THEN 'bigint'
@@ -26,7 +26,7 @@ BEGIN
         format('the deadline''s type is %s, which %s', found_type, x.problem), x.fix)
     FROM (VALUES
         (policy.deadline_type IS NULL, 'is not a time',
-         'Use a timestamp, a date, an epoch number or ISO 8601 text. Take text out of JSON with ->>.'),
+         'Use a timestamp, a date, an epoch number, a UUID or ISO 8601 text. Take text out of JSON with ->>.'),
         (policy.deadline_type IN ('timestamp', 'date') AND policy.time_zone IS NULL, 'needs a time_zone',
          'Pass the zone that the values are written in, like time_zone => ''UTC''.'),
         (is_number AND policy.epoch_unit IS NULL, 'needs an epoch_unit',
@@ -34,6 +34,9 @@ BEGIN
         (NOT is_number AND policy.epoch_unit IS NOT NULL, 'takes no epoch_unit',
          'Leave epoch_unit out, or make the deadline a number.')
     ) AS x (wrong, problem, fix);
+    IF found_type = 'uuid'::regtype THEN
+        written := format(E'pgttl._from_uuid(CAST((%s\n) AS pg_catalog.uuid))', written);
+    END IF;
     IF is_text THEN
         written := format(E'pgttl._from_iso(CAST((%s\n) AS pg_catalog.text), %L)', written,
                           coalesce(policy.time_zone, 'UTC'));
@@ -53,7 +56,10 @@ DECLARE
 BEGIN
     PERFORM pgttl._refuse(x.wrong, '22023', x.problem, x.fix)
     FROM (VALUES
-        (policy.deadline IS NULL, 'no deadline was given', 'Pass the name of a column, or an expression.'),
+        (num_nonnulls(policy.deadline, policy.keep_last, policy.due_when) = 0, 'no deadline was given',
+         'Pass the name of a column, or an expression. Only keep_last and due_when can do without.'),
+        (policy.deadline IS NULL AND (policy.after <> '0' OR num_nonnulls(policy.time_zone, policy.epoch_unit) > 0),
+         'after, time_zone or epoch_unit is given, but no deadline', 'Pass the column that they are about.'),
         (least(date_part('year', policy.after), date_part('month', policy.after), date_part('day', policy.after),
                date_part('hour', policy.after), date_part('minute', policy.after),
                date_part('second', policy.after)) < 0,
@@ -61,6 +67,10 @@ BEGIN
          'It is added to the deadline: pass a period like ''90 days''.'),
         (policy.after > '5000 years', 'after is longer than 5,000 years', 'To keep rows for good, declare no policy.')
     ) AS x (wrong, problem, fix);
+    IF policy.deadline IS NULL THEN
+        draft.policy.deadline_type := 'timestamptz';
+        RETURN draft;
+    END IF;
     PERFORM pgttl._check_choice('epoch_unit', coalesce(policy.epoch_unit, 's'), '{s,ms,us,ns}');
     PERFORM pgttl._check_zone(policy.time_zone) WHERE policy.time_zone IS NOT NULL;
 
@@ -80,7 +90,57 @@ BEGIN
 END
 $$;
 
--- "now_sql" is an expression for the moment of the test.
+CREATE OR REPLACE FUNCTION pgttl._has_no_deadline(policy pgttl._policies)
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (policy).deadline IS NULL;
+
+CREATE OR REPLACE FUNCTION pgttl._due_at_sql(due pgttl._due, mark_sql text)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN replace((due).due_at, '{mark}', mark_sql);
+
+-- The instant that a mark names.
+CREATE OR REPLACE FUNCTION pgttl._instant_sql(policy pgttl._policies, mark_sql text)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE policy.deadline_type
+        WHEN 'timestamptz' THEN mark_sql
+        WHEN 'timestamp' THEN format('pgttl._from_local(%s, %L)', mark_sql, policy.time_zone)
+        WHEN 'date' THEN format('pgttl._from_date(%s, %L)', mark_sql, policy.time_zone)
+        ELSE format('pgttl._from_epoch(CAST(CAST(%s AS %s) AS numeric), %s)',
+                    mark_sql, policy.deadline_type, pgttl._per_second(policy.epoch_unit)) END;
+END
+$$;
+
+-- The latest mark that can name an instant up to this one.
+CREATE OR REPLACE FUNCTION pgttl._cutoff_sql(policy pgttl._policies, instant_sql text)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE policy.deadline_type
+        WHEN 'timestamptz' THEN instant_sql
+        WHEN 'timestamp' THEN format('(%s AT TIME ZONE %L)', instant_sql, policy.time_zone)
+        WHEN 'date' THEN format('CAST(%s AT TIME ZONE %L AS date)', instant_sql, policy.time_zone)
+        ELSE format(CASE policy.deadline_type WHEN 'bigint' THEN 'CAST(floor(%s) AS %s)' ELSE 'CAST(%s AS %s)' END,
+            format('pgttl._to_epoch(%s, %s)', instant_sql, pgttl._per_second(policy.epoch_unit)), policy.deadline_type)
+    END;
+END
+$$;
+
+-- For a row that falls due then, under an array of periods: the latest mark that could fall due
+-- sooner, or NULL if no later one can.
+CREATE OR REPLACE FUNCTION pgttl._sooner_mark_sql(policy pgttl._policies, due_at_sql text, periods_sql text)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN format($sql$CASE WHEN %s THEN (SELECT %s FROM unnest(%s) AS _pgttl_span HAVING %s) END$sql$,
+        CASE WHEN policy.deadline_type IN ('timestamp', 'date') THEN 'true' ELSE format(
+            $sql$date_part('day', %s AT TIME ZONE 'UTC') >= 28$sql$,
+            pgttl._instant_sql(policy, policy.deadline_sql)) END,
+        pgttl._cutoff_sql(policy, format('min(pgttl._cutoff(%s, _pgttl_span))', due_at_sql)), periods_sql,
+        CASE WHEN policy.deadline_type IN ('timestamp', 'date') THEN 'true'
+             ELSE $sql$bool_or(date_trunc('month', _pgttl_span) <> '0')$sql$ END);
+END
+$$;
+
+-- "now_sql" is an expression for the moment of the test. With no deadline, every row lapses just now.
 CREATE OR REPLACE FUNCTION pgttl._add_deadline(due pgttl._due, policy pgttl._policies, now_sql text)
 RETURNS pgttl._due LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -89,23 +149,15 @@ DECLARE
     latest CONSTANT text := CASE WHEN policy.after = '0' THEN now_sql
                                  ELSE format('pgttl._cutoff(%s, %L::interval)', now_sql, policy.after) END;
 BEGIN
-    due.mark := policy.deadline_sql;
+    due.mark := coalesce(policy.deadline_sql, 'now()');
     due.mark_type := policy.deadline_type;
-    IF policy.deadline_type = 'timestamptz' THEN
-        due.due_at := '{mark}';
-        due.cutoff := latest;
-    ELSIF policy.deadline_type = 'timestamp' THEN
-        due.due_at := format('pgttl._from_local({mark}, %L)', policy.time_zone);
-        due.cutoff := format('(%s AT TIME ZONE %L)', latest, policy.time_zone);
-    ELSIF policy.deadline_type = 'date' THEN
-        due.due_at := format('pgttl._from_date({mark}, %L)', policy.time_zone);
-        due.cutoff := format('CAST(%s AT TIME ZONE %L AS date)', latest, policy.time_zone);
-    ELSE
-        due.due_at := format('pgttl._from_epoch(CAST(CAST({mark} AS %s) AS numeric), %s)',
-                             policy.deadline_type, pgttl._per_second(policy.epoch_unit));
-        due.cutoff := format(CASE policy.deadline_type WHEN 'bigint' THEN 'CAST(floor(%s) AS %s)'
-                                                       ELSE 'CAST(%s AS %s)' END,
-            format('pgttl._to_epoch(%s, %s)', latest, pgttl._per_second(policy.epoch_unit)), policy.deadline_type);
+    due.index_key := due.mark;
+    due.index_order := due.mark;
+    due.due_at := '{mark}';
+    due.cutoff := latest;
+    IF policy.deadline_type <> 'timestamptz' THEN
+        due.due_at := pgttl._instant_sql(policy, '{mark}');
+        due.cutoff := pgttl._cutoff_sql(policy, latest);
     END IF;
     IF policy.after <> '0' THEN
         due.due_at := format('pgttl.plus(%s, %L::interval)', due.due_at, policy.after);
@@ -115,6 +167,11 @@ BEGIN
     END IF;
     -- A later value can fall due sooner at a month's end, and in a clock change's gap.
     due.keeps_order := date_trunc('month', policy.after) = '0' AND policy.deadline_type NOT IN ('timestamp', 'date');
+    IF policy.deadline IS NULL THEN
+        due.pending := coalesce(due.scope, 'true');
+        due.lapsed := due.pending;
+        RETURN due;
+    END IF;
     due.pending := concat_ws(' AND ', due.scope, due.mark || CASE WHEN is_epoch THEN ' > 0' ELSE ' IS NOT NULL' END);
     due.lapsed := concat_ws(' AND ',
         due.scope,

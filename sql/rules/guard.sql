@@ -20,7 +20,7 @@ RETURNS pgttl._due LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF policy.unless IS NOT NULL THEN
         -- An unbound guard gives text that does not parse, and never none.
-        due.guard := concat_ws(' AND ', due.guard, format('(%s) IS FALSE', policy.unless_sql));
+        due.unheld := pgttl._both(due.unheld, format('(%s) IS FALSE', policy.unless_sql));
         due.polls := true;
     END IF;
     RETURN due;

@@ -12,11 +12,46 @@ BEGIN
 END
 $$;
 
+-- The tables of the tree whose partitions are taken: split by the deadline, and under no other that is.
+CREATE OR REPLACE FUNCTION pgttl._time_levels(policy pgttl._policies, target pgttl._target)
+RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    split oid[];
+BEGIN
+    IF pgttl._is_split_by_deadline(policy, target.relation) THEN
+        RETURN ARRAY[target.relation::oid];
+    END IF;
+    split := ARRAY(SELECT fork FROM pgttl._forks(target.relation) AS fork
+                   WHERE pgttl._is_split_by_deadline(policy, fork));
+    RETURN ARRAY(SELECT fork FROM unnest(split) AS fork
+                 WHERE NOT EXISTS (SELECT FROM pg_partition_ancestors(fork) AS a
+                                   WHERE a.relid::oid <> fork AND a.relid::oid = ANY (split)));
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._check_partitioning(policy pgttl._policies, target pgttl._target)
 RETURNS void LANGUAGE sql STABLE AS $$
-    SELECT pgttl._refuse(NOT pgttl._is_split_by_deadline(policy, target.relation),
-        '55000', format('%s is not partitioned by range on %s alone', target.name, policy.deadline),
-        'drop_partition needs the deadline to be the partition key, and not text. Else use delete.')
+    SELECT pgttl._refuse(pgttl._time_levels(policy, target) = '{}', '55000',
+        format('%s is not partitioned by range on %s alone, and nor is any partition of it',
+               target.name, policy.deadline),
+        format('%s needs the deadline to be the partition key, and not text. Else use delete.', policy.action))
+$$;
+
+-- For both of the actions that take partitions.
+CREATE OR REPLACE FUNCTION pgttl._compile_partition_action(draft pgttl._draft)
+RETURNS pgttl._draft LANGUAGE plpgsql AS $$
+DECLARE
+    policy CONSTANT pgttl._policies := draft.policy;
+BEGIN
+    PERFORM pgttl._refuse(num_nonnulls(policy.only_when, policy.unless) > 0 OR policy.capture <> '{}', '22023',
+        format('%s works on whole partitions, so it takes no only_when, unless or capture', policy.action),
+        'Leave them out, or use action => ''delete''.');
+    PERFORM pgttl._refuse(num_nonnulls(policy.periods, policy.keep_last, policy.due_when) > 0, '22023',
+        format('%s works on whole partitions, so it takes no periods, keep_last or due_when', policy.action),
+        'Declare a policy on each tenant''s partition, or use action => ''delete''.');
+    draft.policy.index := 'none';
+    RETURN draft;
+END
 $$;
 
 -- When every value below an upper bound has fallen due.
@@ -47,7 +82,7 @@ BEGIN
 END
 $$;
 
--- The partitions that will ever be dropped: not the default one, none without an upper bound, and
+-- The partitions that will ever be taken: not the default one, none without an upper bound, and
 -- none that could hold an epoch of zero or below, which means never.
 CREATE OR REPLACE FUNCTION pgttl._partitions(policy pgttl._policies, target pgttl._target)
 RETURNS TABLE (member oid, locator text, bounds text[], due_at timestamptz)
@@ -59,7 +94,8 @@ LANGUAGE sql STABLE AS $$
             WHEN b.bounds[1] = 'MINVALUE' THEN NULL
             WHEN b.bounds[1]::numeric > 0 THEN pgttl._bound_due_at(policy, b.bounds[2]) END
         FROM pg_inherits AS i, pgttl._bounds(i.inhrelid) AS b (bounds)
-        WHERE i.inhparent = target.relation AND NOT i.inhdetachpending AND b.bounds IS NOT NULL
+        WHERE i.inhparent = ANY (CAST((SELECT pgttl._time_levels(policy, target)) AS oid[]))
+          AND NOT i.inhdetachpending AND b.bounds IS NOT NULL
           AND (target.members IS NULL OR i.inhrelid = ANY (target.members))
         OFFSET 0) AS x (member, locator, bounds, due_at)
     WHERE x.due_at < 'infinity'

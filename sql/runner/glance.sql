@@ -22,8 +22,9 @@ DECLARE
     row_sql text;
     verdict text;
 BEGIN
-    -- An archive can be at fault too, and an old snapshot can hide a fault.
-    IF policy.bindings IS NULL OR policy.bindings @> '[{"kind": "archive"}]' OR NOT pgttl._read_committed() THEN
+    -- An archive or a link can be at fault too, and an old snapshot can hide a fault.
+    IF policy.bindings IS NULL OR policy.bindings @> '[{"kind": "archive"}]' OR policy.links IS NOT NULL
+            OR NOT pgttl._read_committed() THEN
         RETURN NULL;
     END IF;
     -- A tree must not be locked whole: one of its leaves may be busy.

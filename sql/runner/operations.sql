@@ -66,7 +66,7 @@ RETURNS pgttl._batch_report LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 DECLARE
     pass CONSTANT pgttl._pass := pgttl._given_pass(arguments);
     start_at CONSTANT timestamptz := (arguments ->> 'start_at')::timestamptz;
-    durable CONSTANT boolean := policy.index = 'none';
+    durable CONSTANT boolean := NOT pgttl._walks_marks(policy);
     planned pgttl._pass;
     context pgttl._context;
     begun record;

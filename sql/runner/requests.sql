@@ -20,6 +20,9 @@ BEGIN
             RETURN false;
         END IF;
     END IF;
+    IF policy.links IS NOT NULL AND NOT pgttl._could_follow_links(policy, relation) THEN
+        RETURN false;
+    END IF;
     RETURN has_any_column_privilege(relation, 'SELECT') AND NOT row_security_active(relation);
 END
 $$;

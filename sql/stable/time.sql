@@ -182,3 +182,38 @@ BEGIN
         greatest(0, date_part('epoch', moment) - date_part('epoch', clock_timestamp())) END;
 END
 $$;
+
+-- The first 48 bits of a version 7 UUID are milliseconds since 1970. Any other UUID gives NULL.
+CREATE OR REPLACE FUNCTION pgttl._from_uuid(id uuid)
+RETURNS timestamptz LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN CASE
+    WHEN get_byte(uuid_send(id), 6) >> 4 = 7 AND get_byte(uuid_send(id), 8) >> 6 = 2 THEN timezone(
+        'UTC',
+        -- Seconds are split off, since an interval is multiplied as a float.
+        timestamp 'epoch'
+        + ('x' || encode(substr(uuid_send(id), 1, 6), 'hex'))::bit(48)::bigint / 1000 * interval '1 s'
+        + ('x' || encode(substr(uuid_send(id), 1, 6), 'hex'))::bit(48)::bigint % 1000 * interval '1 ms'
+    )
+END;
+
+-- Does a group's period let rows go? One that is NULL, not positive in every field, or very long keeps them.
+CREATE OR REPLACE FUNCTION pgttl._is_period(span interval)
+RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN (span > '0' AND span <= '5000 years' AND least(
+    date_part('year', span), date_part('month', span), date_part('day', span),
+    date_part('hour', span), date_part('minute', span), date_part('second', span)
+) >= 0) IS TRUE;
+
+-- Which of two periods is the longer can depend on the month that they begin in.
+CREATE OR REPLACE FUNCTION pgttl._plus_longest(moment timestamptz, spans interval[])
+RETURNS timestamptz LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+DECLARE
+    span interval;
+    latest timestamptz;
+BEGIN
+    FOREACH span IN ARRAY spans LOOP
+        latest := greatest(latest, pgttl.plus(moment, span));
+    END LOOP;
+    RETURN latest;
+END
+$$;

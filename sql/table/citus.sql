@@ -74,7 +74,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._worker_functions()
 RETURNS regproc[] LANGUAGE sql STABLE AS $$
     SELECT '{pgttl._plus_far, pgttl.plus, pgttl._from_local, pgttl._from_date, pgttl._from_epoch,
-             pgttl._to_epoch, pgttl._cutoff, pgttl._from_iso}'::regproc[]
+             pgttl._to_epoch, pgttl._cutoff, pgttl._from_iso, pgttl._from_uuid, pgttl._is_period,
+             pgttl._plus_longest, pgttl._tested_last}'::regproc[]
 $$;
 
 CREATE OR REPLACE FUNCTION pgttl._workers_lack_functions()
@@ -117,6 +118,19 @@ BEGIN
 END
 $$;
 
+-- Quoted; NULL for a reference table.
+CREATE OR REPLACE FUNCTION pgttl._distribution_column(relation regclass)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    name text;
+BEGIN
+    EXECUTE format('SELECT column_to_column_name(logicalrelid, partkey) FROM %s WHERE logicalrelid = $1',
+                   'pg_catalog.pg_dist_partition'::text)
+    INTO name USING relation;
+    RETURN pgttl._quoted(name);
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgttl._check_distributed(context pgttl._context)
 RETURNS void LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -129,8 +143,17 @@ BEGIN
          'Declare the policy with wake => ''poll''.'),
         ((context.policy).index = 'none', 'the heap sweep of index => ''none''',
          'Declare the policy with an index.'),
-        ((context.due).guard IS NOT NULL, 'the row locks that make "unless" safe',
+        ((context.due).unheld IS NOT NULL, 'the row locks that make "unless" safe',
          'Keep the hold in a column of the table, and use only_when.'),
+        ((context.due).row_guard IS NOT NULL OR (context.policy).keep_last IS NOT NULL,
+         'the row locks that make due_when and keep_last safe', 'Keep a deadline in a column of the table.'),
+        ((context.policy).periods IS NOT NULL AND ((context.policy).terms @> jsonb_build_array(jsonb_build_object(
+            'kind', 'per', 'sql', pgttl._distribution_column((context.target).relation)))) IS NOT TRUE,
+         'groups that span its shards', 'Name the distribution column in per.'),
+        ((context.policy).by_group, 'the walk through groups that was planned before it was distributed',
+         'Call pgttl.create_policy again with the same arguments.'),
+        ((context.policy).links IS NOT NULL, 'the row locks that children and set_null need',
+         'Use ON DELETE CASCADE.'),
         ((context.target).key_columns IS NULL, 'finding rows without a key',
          'Add a primary key, or a unique key on NOT NULL columns.'),
         ((context.action).reads_first, 'the row locks that reading values before an update needs',

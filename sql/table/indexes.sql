@@ -31,7 +31,7 @@ RETURNS oid LANGUAGE sql STABLE SET quote_all_identifiers = on AS $$
     SELECT min(i.indexrelid) FROM pg_index AS i
     WHERE i.indrelid = member AND i.indisvalid
       AND pg_index_column_has_property(i.indexrelid, 1, 'orderable')
-      AND btrim(pg_get_indexdef(i.indexrelid, 1, false), '()') = btrim(due.mark, '()')
+      AND btrim(pg_get_indexdef(i.indexrelid, 1, false), '()') = btrim(due.index_order, '()')
       AND btrim(pg_get_expr(i.indpred, i.indrelid), '()') IS NOT DISTINCT FROM btrim(due.scope, '()')
 $$;
 
@@ -51,8 +51,9 @@ BEGIN
         RETURN;
     END IF;
     SELECT x.plan #> '{0,Plan,Plans,0}' INTO scan FROM pgttl._query(format(
-        'EXPLAIN (FORMAT JSON) SELECT %s FROM ONLY %s, %s WHERE %s ORDER BY 1 LIMIT 1',
-        due.mark, member::regclass, pgttl._under_sql(policy.search_path), due.pending
+        'EXPLAIN (FORMAT JSON) SELECT FROM ONLY %s, %s WHERE %s ORDER BY %s LIMIT 1',
+        member::regclass, pgttl._under_sql(policy.search_path),
+        CASE WHEN policy.by_group THEN coalesce(due.scope, 'true') ELSE due.pending END, due.index_order
     )) AS x (plan json);
     filters := scan -> 'Filter' IS NOT NULL;
     SELECT c.oid INTO index_id FROM pg_index AS i JOIN pg_class AS c ON c.oid = i.indexrelid
@@ -161,7 +162,7 @@ BEGIN
             statements := statements || format('CREATE INDEX %s%s ON %s%s (%s)%s',
                 CASE WHEN x.relkind = 'r' THEN manner END, x.bare,
                 CASE WHEN x.relkind = 'p' THEN 'ONLY ' END, pgttl._name(x.member),
-                (context.due).mark, ' WHERE ' || (context.due).scope);
+                (context.due).index_key, ' WHERE ' || (context.due).scope);
         END IF;
         IF x.depth > 0 AND target.relation::oid <> ALL (target.leaves) AND NOT EXISTS (
                 SELECT FROM pg_inherits AS i WHERE i.inhrelid = own.indexrelid) THEN

@@ -149,7 +149,8 @@ DECLARE
     words CONSTANT text[] := '{now,today,tomorrow,yesterday}'::text[];
     rendered text;
 BEGIN
-    IF label NOT IN ('unless', 'changes') OR written !~* '''(now|today|tomorrow|yesterday)''' THEN
+    IF label NOT IN ('unless', 'changes', 'due_when', 'periods')
+            OR written !~* '''(now|today|tomorrow|yesterday)''' THEN
         RETURN pgttl._read(policy, relation, label, written, path);
     END IF;
     rendered := (pgttl._read(policy, relation, label, written, path)).rendered;

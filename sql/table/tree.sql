@@ -65,6 +65,22 @@ BEGIN
 END
 $$;
 
+-- A row's address as one number: from the upper bits down, its leaf's place among the leaves, its block and its item.
+CREATE OR REPLACE FUNCTION pgttl._place_number(leaves oid[], leaf oid, place tid)
+RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ((array_position(leaves, leaf) - 1)::bigint << 48) + (pgttl._block(place) << 16)
+        + (place::text::point)[1]::bigint;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._place_tid(number bigint)
+RETURNS tid LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN format('(%s,%s)', (number >> 16) & 4294967295, number & 65535)::tid;
+END
+$$;
+
 -- Foreign keys that point at the table or at one of its children. pg_constraint has no index for
 -- that, and pg_depend has.
 CREATE OR REPLACE FUNCTION pgttl._incoming_keys(relation regclass)
@@ -84,8 +100,12 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._cascades(relation regclass)
+-- The keys by which deleting from the table, and from its listed children, takes rows of other tables.
+CREATE OR REPLACE FUNCTION pgttl._cascades(relation regclass, children oid[] DEFAULT '{}')
 RETURNS text[] LANGUAGE sql STABLE AS $$
     SELECT ARRAY(SELECT format('%I on %s', c.conname, pgttl._name(c.conrelid))
-                 FROM pgttl._incoming_keys(relation) AS c WHERE c.confdeltype = 'c' ORDER BY 1)
+                 FROM unnest(children || relation::oid) AS parent, pgttl._incoming_keys(parent) AS c
+                 WHERE c.confdeltype = 'c'
+                   AND coalesce(pg_partition_root(c.conrelid)::oid, c.conrelid) <> ALL (children)
+                 ORDER BY 1)
 $$;

@@ -159,9 +159,37 @@ def test_what_citus_cannot_do_is_refused_or_broken_with_the_fix(db):
         {"wake": "notify"},
         {"unless": "id = 9"},
         {"index": "none"},
+        {"due_when": "id = 9"},
+        {"keep_last": 1},
         {"action": "archive", "archive_to": "kept"},
         {"action": "update", "changes": "expires_at = NULL", "capture": ["id"]},
         {"relation": "keyless"},
     ):
         with refused("is a Citus table"):
             db.declare(**arguments)
+
+
+@pytest.mark.parametrize(
+    "spread", ["create_reference_table('tenants')", "create_distributed_table('tenants', 'id')"]
+)
+def test_a_period_per_tenant(db, spread):
+    db(f"""CREATE TABLE tenants (id int PRIMARY KEY, keep interval); SELECT {spread};
+        CREATE TABLE t (id int, expires_at timestamptz, tenant int, PRIMARY KEY (tenant, id));
+        SELECT create_distributed_table('t', 'tenant')""")
+    db("INSERT INTO tenants SELECT n, nullif(n, 8) * interval '1 day' FROM generate_series(0, 8) n")
+    db("""INSERT INTO t SELECT tenant * 10 + age, now() - age * interval '25 h', tenant
+        FROM generate_series(0, 9) tenant, generate_series(1, 9) age""")
+    due = [tenant * 10 + age for tenant in range(1, 8) for age in range(max(tenant, 2), 10)]
+    rule = {"after": "2 days", "per": "tenant", "periods": "SELECT id, keep FROM tenants"}
+    db.declare(**rule)
+    assert db.one("SELECT due FROM pgttl.preview('t')") == db.status().due_estimate == len(due)
+    expire = "SELECT pgttl.expire_if_due('t', jsonb_build_object('tenant', 3, 'id', %s::int))"
+    assert [db.one(expire, key) for key in (32, 33)] == ["not_due", "settled"]
+    db.supervise()
+    wait_for(lambda: db.audited() == due)
+    next_one = "SELECT expires_at + '168 h' FROM t WHERE id = 76"
+    assert db.one("SELECT pgttl.next_deadline()") == db.one(next_one)
+    assert db.count("pgttl.explain('t')") == 3
+    assert db.findings() == {}
+    with refused("is a Citus table", hint="distribution column"):
+        db.declare(**rule | {"per": "id"}, name="other")

@@ -115,7 +115,7 @@ ODD_RULE = """
 CREATE OR REPLACE FUNCTION pgttl._add_odd(due pgttl._due)
 RETURNS pgttl._due LANGUAGE plpgsql AS $$
 BEGIN
-    due.guard := concat_ws(' AND ', due.guard, 'id % 2 = 1');
+    due.unheld := pgttl._both(due.unheld, 'id % 2 = 1');
     RETURN due;
 END
 $$;
@@ -143,7 +143,9 @@ ANOTHER = {
     "deadline": "other_at", "after": "1 day", "only_when": "id > 0", "unless": "id < 0",
     "action": "call", "changes": "expires_at = 'infinity'", "archive_to": "attic",
     "routine": "other", "time_zone": "Asia/Tokyo", "epoch_unit": "ms", "audit": "counts",
-    "capture": ["expires_at"], "wake": "poll", "index": "reuse",
+    "capture": ["expires_at"], "wake": "poll", "index": "reuse", "per": "day",
+    "periods": "SELECT 1, interval '2 days'", "keep_last": 3, "order_by": "id DESC",
+    "due_when": "id > 0", "children": ["public.lines"], "set_null": ["public.lines.t_id"],
 }  # fmt: skip
 BESIDE = {
     "action": {"action": "call", "routine": "handle"},
@@ -151,6 +153,9 @@ BESIDE = {
     "archive_to": {"action": "archive", "archive_to": "kept"},
     "routine": {"action": "call", "routine": "handle"},
     "time_zone": {"deadline": "day", "time_zone": "UTC"},
+    "per": {"keep_last": 1},
+    "periods": {"per": "id", "periods": "SELECT 1, interval '1 day'"},
+    "order_by": {"keep_last": 1},
     "epoch_unit": {"deadline": "id", "epoch_unit": "s"},
 }
 
@@ -164,6 +169,7 @@ def test_every_argument_has_an_example_here(db):
 def test_every_argument_is_stored_shown_and_compared(db, argument):
     db.table(extra=f", other_at timestamptz DEFAULT {PAST}, day date")
     db("CREATE TABLE kept (LIKE t); CREATE TABLE attic (LIKE t)")
+    db("CREATE TABLE lines (t_id int REFERENCES t)")
     for name in ("handle", "other"):
         db(f"CREATE FUNCTION {name}(t[]) RETURNS void LANGUAGE sql AS ''")
     beside = BESIDE.get(argument, {})

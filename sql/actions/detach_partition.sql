@@ -1,0 +1,24 @@
+-- The action detach_partition. It leaves the partition as a table, which can be attached again.
+
+CREATE OR REPLACE FUNCTION pgttl._prepare_detach_partition(context pgttl._context)
+RETURNS pgttl._context LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    context.action.statement := 'ALTER TABLE {parent} DETACH PARTITION {partition}';
+    RETURN context;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._action_detach_partition(OUT action pgttl._action)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    action.privileges := '{DELETE}';
+    action.removes_rows := true;
+    action.hides_rows := false;
+    action.keeps_rows := false;
+    action.may_cascade := false;
+    action.takes_partitions := true;
+    action.runs_on_citus := false;
+    action.compile := 'pgttl._compile_partition_action';
+    action.prepare := 'pgttl._prepare_detach_partition';
+END
+$$;

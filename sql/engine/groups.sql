@@ -1,0 +1,170 @@
+-- Walking a table group by group, along an index on "per" and then the order. One statement reads the
+-- rest of the group that its place is in, and then some thousands of groups more.
+--
+-- A place is the address of the first row that is still to be read, since a driver may see no row's
+-- values. If that row has gone, the walk begins again.
+
+-- The rows of one group, in order: leaf, ctid, due time, locator, weight and verdict. A look gets
+-- those that will fall due, or just the first of them, and a pick those that are due.
+CREATE OR REPLACE FUNCTION pgttl._members_sql(
+    context pgttl._context, cursor pgttl._cursor, looks boolean, from_place boolean
+)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    groups CONSTANT pgttl._groups := (context.due).groups;
+    terms CONSTANT pgttl._term[] := pgttl._terms(context.policy, 'order', 'key');
+    at_place CONSTANT text := '(SELECT {name} FROM _pgttl_place)';
+    beyond CONSTANT text := CASE WHEN from_place THEN pgttl._compare_sql(terms, '{sql}', '>', at_place) ELSE 'true' END;
+    finds_first CONSTANT boolean := looks AND groups.in_order;
+    has_sooner CONSTANT boolean := finds_first AND groups.sooner IS NOT NULL;
+    wanted text := CASE WHEN looks THEN (context.due).pending || ' AND ' || groups.ripens
+                        ELSE (context.due).lapsed || ' AND ' || groups.ripe END;
+    members text;
+BEGIN
+    context.due.guard := (context.due).row_guard;
+    IF NOT groups.in_order AND NOT looks THEN
+        -- The index does not find these, and a guard is judged in slices.
+        context.due.guard := format('CASE WHEN %s THEN %s ELSE false END', wanted,
+                                    coalesce((context.due).guard, 'true'));
+        wanted := groups.ripens;
+    END IF;
+    members := pgttl._judged_sql(context, $sql$SELECT {place}, {group_due_at}, {fourth}, {weight}, {verdict} FROM {from}
+          WHERE {members} AND {wanted}{position}{eligible}
+          ORDER BY {order}$sql$, beyond, jsonb_build_object(
+        -- A pick needs it only to tell the lag, and it would double the cost of a large one.
+        'group_due_at', format(CASE WHEN looks THEN '%s' ELSE 'CASE WHEN $5 <= 100 THEN %s END' END, groups.due_at),
+        'members', groups.members, 'wanted', wanted,
+        'weight', coalesce(context.weight_sql, '0'),
+        'fourth', CASE WHEN has_sooner THEN groups.sooner WHEN cursor.careful THEN (context.target).locator_sql
+                       ELSE 'NULL::text' END,
+        'position', CASE WHEN from_place THEN concat(' AND ', pgttl._compare_sql(terms, '{sql}', '>=', at_place),
+            ' AND (' || beyond || ' OR ' || (context.target).locator_sql || ' >= '
+                || quote_literal(cursor.locator) || ')') ELSE '' END,
+        'order', pgttl._each_term(terms, '{sql}{oldest_first}') || CASE WHEN cursor.careful THEN ', 4' ELSE '' END
+    )) || CASE WHEN finds_first THEN ' LIMIT 1' ELSE ' LIMIT $5 + 1' END;
+    RETURN CASE WHEN NOT has_sooner THEN members ELSE pgttl._statement(context, $sql$SELECT _pgttl_leaf, _pgttl_tid,
+          CASE WHEN _pgttl_sooner IS NULL OR _pgttl_judged IS NULL THEN _pgttl_due_at
+               ELSE (SELECT min({group_due_at}) FROM {from}
+                     WHERE {members} AND {wanted} AND {mark} <= _pgttl_sooner{eligible}) END,
+          NULL::text, 0, _pgttl_judged
+      FROM ({first})
+          AS first (_pgttl_leaf, _pgttl_tid, _pgttl_due_at, _pgttl_sooner, _pgttl_weight, _pgttl_judged)$sql$,
+        jsonb_build_object('first', members, 'group_due_at', groups.due_at, 'members', groups.members,
+                           'wanted', wanted, 'eligible', pgttl._eligible_sql(context))) END;
+END
+$$;
+
+-- The groups after the place that may have due rows, and the place after the last of them. How many
+-- varies, so that a row which keeps changing is not the next place every time.
+CREATE OR REPLACE FUNCTION pgttl._next_groups_parts(context pgttl._context, from_place boolean)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    groups CONSTANT pgttl._groups := (context.due).groups;
+    per CONSTANT pgttl._term[] := pgttl._terms(context.policy, 'per');
+BEGIN
+    IF per = '{}' THEN
+        RETURN jsonb_build_object('groups', format('SELECT WHERE %s', (NOT from_place)::text), 'behind', 'NULL');
+    END IF;
+    RETURN jsonb_build_object(
+        'groups', pgttl._statement(context, 'SELECT * FROM (' || groups.source || $sql$) AS source
+    WHERE _pgttl_may_have LIMIT greatest($5, 2000) + {more}$sql$, groups.parts || jsonb_build_object(
+            'names', pgttl._each_term(per, '{name}'), 'columns', groups.columns,
+            'more', floor(random() * 100), 'entries', 100000 - floor(random() * 10000),
+            'after', CASE WHEN NOT from_place THEN ''
+                ELSE ' AND ' || pgttl._compare_sql(per, '{name}', '>', '(SELECT {name} FROM _pgttl_place)') END)),
+        'behind', pgttl._statement(context, $sql$(SELECT pgttl._place_number({leaves}, leaf, tid)
+           FROM (TABLE _pgttl_groups OFFSET greatest((SELECT count(*) FROM _pgttl_groups) - 1, 0)) AS last_group,
+                LATERAL (SELECT {place} FROM {from} WHERE {scope} AND {counted} AND {later}
+                         ORDER BY {order} LIMIT 1) AS behind (leaf, tid))$sql$, jsonb_build_object(
+            'leaves', quote_literal((context.target).leaves), 'counted', groups.counted,
+            'order', (context.due).index_key, 'later', pgttl._compare_sql(per, '{sql}', '>', '{name}'))));
+END
+$$;
+
+-- A pgttl._picked: up to $5 rows and 8 MB, with the place to go on from. It locks nothing.
+CREATE OR REPLACE FUNCTION pgttl._groups_sql(context pgttl._context, cursor pgttl._cursor, looks boolean)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    groups CONSTANT pgttl._groups := (context.due).groups;
+    leaves CONSTANT oid[] := (context.target).leaves;
+    leaf CONSTANT oid := leaves[(cursor.place >> 48) + 1];
+    parts jsonb := '{"at_place": "", "rest_of_group": "", "is_lost": "false"}'::jsonb;
+BEGIN
+    IF leaf IS NOT NULL THEN
+        parts := jsonb_build_object(
+            'at_place', pgttl._statement(context, $sql$_pgttl_place AS MATERIALIZED (
+    SELECT {terms} FROM {from} WHERE tableoid = {leaf} AND ctid = {tid}::tid AND CASE WHEN {counted} THEN true END),
+$sql$, jsonb_build_object(
+                'terms', pgttl._each_term(pgttl._terms(context.policy, 'per', 'order', 'key'), '{sql} AS {name}'),
+                'leaf', leaf, 'tid', quote_literal(pgttl._place_tid(cursor.place)), 'counted', groups.counted), leaf),
+            'rest_of_group', format($sql$SELECT members.* FROM (SELECT %s FROM _pgttl_place) AS _pgttl_group%s,
+        LATERAL (%s) AS members
+    UNION ALL
+    $sql$, pgttl._each_term(pgttl._terms(context.policy, 'per'), '{name}'), groups.edges,
+                pgttl._members_sql(context, cursor, looks, from_place => true)),
+            'is_lost', 'NOT EXISTS (TABLE _pgttl_place)');
+    END IF;
+    RETURN pgttl._fill($sql$WITH {at_place}_pgttl_groups AS MATERIALIZED (
+    {groups}),
+_pgttl_met (leaf, tid, due_at, locator, weight, verdict) AS (
+    {rest_of_group}SELECT members.* FROM _pgttl_groups{edges},
+        LATERAL ({members}) AS members
+    LIMIT $5 + 1)
+SELECT CASE WHEN NOT {is_lost} THEN count(*) FILTER (WHERE taken)::integer END,
+       array_agg(leaf) FILTER (WHERE taken), array_agg(tid) FILTER (WHERE taken), NULL::text[],
+       array_agg(locator) FILTER (WHERE taken AND locator IS NOT NULL), NULL::text,
+       CAST(min(due_at) FILTER (WHERE taken) AS timestamptz), NULL::boolean, NULL::text, NULL::tid,
+       coalesce((array_agg(pgttl._place_number({leaves}, leaf, tid)) FILTER (WHERE NOT taken))[1], {behind}),
+       (array_agg(locator) FILTER (WHERE NOT taken))[1]
+FROM (SELECT *, bool_and(verdict IS TRUE) OVER running AND count(*) OVER running <= $5
+                AND (count(*) OVER running = 1 OR sum(weight) OVER running <= 8388608) AS taken
+      FROM _pgttl_met WINDOW running AS (ROWS UNBOUNDED PRECEDING)) AS counted$sql$,
+        parts || pgttl._next_groups_parts(context, leaf IS NOT NULL) || jsonb_build_object(
+            'edges', coalesce(groups.source_edges, ''), 'leaves', quote_literal(leaves),
+            'members', pgttl._members_sql(context, cursor, looks, from_place => false)));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._read_groups(context pgttl._context, cursor pgttl._cursor, most integer, looks boolean)
+RETURNS pgttl._picked LANGUAGE plpgsql
+SET enable_sort = off SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashagg = off
+SET max_parallel_workers_per_gather = 0 AS $$
+DECLARE
+    picked pgttl._picked;
+BEGIN
+    picked := pgttl._query(pgttl._groups_sql(context, cursor, looks), context.moment,
+                           locators => context.skipped, most => most);
+    IF picked.row_count IS NULL THEN
+        cursor.place := NULL;
+        RETURN pgttl._read_groups(context, cursor, most, looks);
+    END IF;
+    picked.is_last := picked.next_place IS NULL;
+    RETURN picked;
+EXCEPTION WHEN OTHERS THEN
+    IF (context.due).row_guard IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
+        RAISE;
+    END IF;
+    RETURN pgttl._read_groups(pgttl._without_guard(context), cursor, most, looks);  -- an attempt will isolate the row
+END
+$$;
+
+-- Moves the cursor behind the first "handled" of the picked rows. A pass that went on from another's
+-- place ends with a walk from the start.
+CREATE OR REPLACE FUNCTION pgttl._move_through_groups(
+    context pgttl._context, cursor pgttl._cursor, picked pgttl._picked, handled integer
+)
+RETURNS pgttl._cursor LANGUAGE plpgsql AS $$
+BEGIN
+    IF handled = picked.row_count THEN
+        cursor.place := picked.next_place;
+        cursor.locator := picked.next_locator;
+        cursor.done := picked.is_last AND cursor.is_final;
+        cursor.is_final := cursor.is_final OR picked.is_last;
+    ELSIF handled > 0 THEN
+        cursor.place := pgttl._place_number(
+            (context.target).leaves, picked.leaves[handled + 1], picked.tids[handled + 1]);
+        cursor.locator := picked.locators[handled + 1];
+    END IF;
+    RETURN cursor;
+END
+$$;
