@@ -2,7 +2,29 @@
 
 from collections import Counter, defaultdict
 
-from tests.chaos.writers import BALLAST, TABLES
+from tests.chaos.writers import BALLAST, KEPT, PERIOD, TABLES, THREADS
+
+
+def _newer(key, keys):
+    return sum(other > key and other % THREADS == key % THREADS for other in keys)
+
+
+def _check_children_and_partitions(db, broken):
+    if db.ids("lines") != db.ids("messages"):
+        broken["not with its children"].append("lines")
+    keys = "SELECT key FROM pgttl.audit WHERE relation = %s ORDER BY 1"
+    if db.column(keys, "public.lines") != db.column(keys, "public.messages"):
+        broken["not one audit row"].append("lines")
+    slots = """SELECT name, ends, relispartition, ARRAY(
+            SELECT settled_at FROM pgttl.audit WHERE key ->> 'partition' = 'public.' || name)
+        FROM slots JOIN pg_class ON oid = name::regclass"""
+    for name, ends, attached, settled_at in db.rows(slots):
+        if attached:
+            broken["forgotten"].append(name)
+        elif len(settled_at) != 1:
+            broken["not one audit row"].append(name)
+        elif settled_at[0] < ends:
+            broken["early"].append(name)
 
 
 def check(db, writers, delivered):
@@ -12,7 +34,9 @@ def check(db, writers, delivered):
     for write in (write for writer in writers for write in writer.log):
         if write.token in committed:
             history[write.table, write.id].append(write)
-    audit = db.rows("SELECT policy, key -> 'id', settled_at FROM pgttl.audit")
+    audit = db.rows("""SELECT policy, key -> 'id', settled_at FROM pgttl.audit
+        WHERE relation NOT IN ('public.lines', 'public.readings')""")
+    delivered = {row for row in delivered if row[0] != "readings"}
     times_audited = Counter(row[:2] for row in audit)
     settled_at = {row[:2]: row[2] for row in audit}
     present = {
@@ -21,14 +45,24 @@ def check(db, writers, delivered):
         for key in db.column(f"SELECT id FROM {table} WHERE status <> 'expired' AND id > 0")
     }
 
+    versions = [key for table, key in history if table == "versions"]
+    open_versions = db.ids("versions WHERE status = 'open'")
+
     broken = defaultdict(list)
+    _check_children_and_partitions(db, broken)
     for row, writes in history.items():
         deadline = [write.expires_at for write in writes if write.expires_at][-1]
         holding = [write.kind for write in writes if write.kind in ("hold", "release")]
         kept = holding[-1:] == ["hold"] or any(write.kind == "cancel" for write in writes)
+        among_the_last = False
+        if row[0] == "messages":
+            deadline += PERIOD
+        elif row[0] == "versions":
+            kept = kept or _newer(row[1], versions) < KEPT
+            among_the_last = _newer(row[1], open_versions) < KEPT  # now, if not when it went
         if kept and row not in present:
             broken["cancelled or held, and lost"].append(row)
-        elif not kept and row in present:
+        elif not kept and not among_the_last and row in present:
             broken["forgotten"].append(row)
         if row in settled_at and settled_at[row] < deadline:
             renewed = any(write.kind == "renew" for write in writes)

@@ -141,7 +141,7 @@ class Chaos:
         stop, delivered = threading.Event(), set()
         writers = [Writer(self._seed * 10 + n, self.db.dsn, stop) for n in range(6)]
         consumer = Consumer(
-            self.db.dsn, "all", lambda event: delivered.add((event.policy, event.key["id"])),
+            self.db.dsn, "all", lambda event: delivered.add((event.policy, event.key.get("id"))),
             lease=timedelta(seconds=2),
         )  # fmt: skip
         threads = [*writers, threading.Thread(target=self._tick, args=[stop])]

@@ -4,11 +4,13 @@ import itertools
 import random
 import threading
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import psycopg
 
-TABLES = ("sessions", "decisions", "documents")
+TABLES = ("sessions", "decisions", "documents", "messages", "versions")
+# What a tenant's messages are kept for, and how many versions of each thread.
+PERIOD, KEPT, THREADS = timedelta(milliseconds=200), 2, 3
 # Old documents that stay held, so that their policy works from a floor.
 BALLAST = 5000
 SCHEMA = f"""
@@ -26,6 +28,31 @@ SELECT pgttl.create_policy('decisions', 'expires_at', only_when => $$status = 'o
                            action => 'update', changes => $$status = 'expired'$$);
 SELECT pgttl.create_policy('documents', 'expires_at', '0', only_when => $$status = 'open'$$,
                            unless => 'EXISTS (SELECT FROM holds WHERE holds.id = documents.id)');
+
+CREATE TABLE tenants AS SELECT generate_series(0, 2) AS id, interval '{PERIOD}' AS keep;
+CREATE TABLE messages (
+    LIKE sessions INCLUDING ALL, tenant bigint GENERATED ALWAYS AS (id % 3) STORED);
+CREATE TABLE lines (id bigint PRIMARY KEY REFERENCES messages);
+CREATE FUNCTION add_line() RETURNS trigger LANGUAGE plpgsql
+    AS 'BEGIN INSERT INTO lines VALUES (NEW.id); RETURN NULL; END';
+CREATE TRIGGER add_line AFTER INSERT ON messages FOR EACH ROW EXECUTE FUNCTION add_line();
+SELECT pgttl.create_policy('messages', 'expires_at', '0', per => 'tenant',
+    periods => 'TABLE tenants', due_when => $$status = 'open'$$, children => '{{lines}}');
+CREATE TABLE versions (
+    LIKE sessions INCLUDING ALL, thread bigint GENERATED ALWAYS AS (id % {THREADS}) STORED);
+SELECT pgttl.create_policy('versions', 'expires_at', '0', only_when => $$status = 'open'$$,
+                           keep_last => {KEPT}, per => 'thread', order_by => 'id');
+SELECT pgttl.configure(policy, setting, '500 ms')
+FROM unnest('{{messages,versions}}'::text[]) policy,
+     unnest('{{poll_every,min_interval}}'::text[]) setting;
+CREATE TABLE readings (at timestamptz) PARTITION BY RANGE (at);
+CREATE TABLE slots AS SELECT 'slot' || n AS name, now() + n * interval '250 ms' AS ends
+FROM generate_series(1, 16) AS n;
+DO $$ BEGIN EXECUTE (SELECT string_agg(format(
+    'CREATE TABLE %I PARTITION OF readings FOR VALUES FROM (%L) TO (%L)',
+    name, ends - interval '250 ms', ends), ';') FROM slots); END $$;
+SELECT pgttl.create_policy('readings', 'at', '0', action => 'detach_partition');
+
 SELECT pgttl.configure(NULL, 'retry_after', '1 s'), pgttl.configure(NULL, 'batch_size', 20);
 SELECT pgttl.configure('documents', 'poll_every', '5 s');
 SELECT pgttl.subscribe('all', emit_deletes => true)"""

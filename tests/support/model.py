@@ -3,6 +3,7 @@
 import calendar
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta, timezone
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -44,6 +45,9 @@ class Kind:
         """A value near that instant. A local one has its digits, so it can be in a gap."""
         if self.unit:
             return (moment - EPOCH) // MICROSECOND * PER_SECOND[self.unit] // 10**6
+        if self.column == "uuid":
+            millis = (moment - EPOCH) // MICROSECOND // 1000
+            return UUID(f"{millis:012x}{4 if millis % 7 == 0 else 7}0008000{0:012}")
         clock = moment.replace(tzinfo=None)
         return {"timestamp": clock, "date": clock.date(), "text": clock.isoformat()}.get(
             self.column, moment
@@ -55,6 +59,8 @@ class Kind:
             return None
         if self.unit:
             return EPOCH + -(-stored * 10**6 // PER_SECOND[self.unit]) * MICROSECOND
+        if isinstance(stored, UUID):
+            return EPOCH + (stored.int >> 80) * 1000 * MICROSECOND if stored.version == 7 else None
         if isinstance(stored, str):
             stored = datetime.fromisoformat(stored)
         elif type(stored) is date:

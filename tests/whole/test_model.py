@@ -12,11 +12,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.support.model import MICROSECOND, PER_SECOND, Kind
+from tests.support.model import MICROSECOND, PER_SECOND, Kind, Period
 from tests.support.strategies import MOMENTS, PERIODS, ZONES
 
 KINDS = st.one_of(
-    st.just(Kind("timestamptz")),
+    st.builds(Kind, st.sampled_from(["timestamptz", "uuid"])),
     st.builds(Kind, st.sampled_from(["timestamp", "date", "text"]), ZONES),
     st.builds(Kind, st.sampled_from(["bigint", "numeric"]), unit=st.sampled_from(list(PER_SECOND))),
 )
@@ -34,6 +34,10 @@ POLICIES = st.fixed_dictionaries(
         "guarded": st.booleans(),
         "action": st.sampled_from(["delete", "update", "archive"]),
         "index": st.sampled_from(["auto", "none"]),
+        "periods": st.booleans(),
+        "keep_last": st.sampled_from([None, None, 1, 2]),
+        "order_by": st.sampled_from([None, "id DESC"]),
+        "due_when": st.sampled_from([False, False, True]),
     }
 )
 ROWS = st.fixed_dictionaries(
@@ -45,6 +49,8 @@ ROWS = st.fixed_dictionaries(
 )
 NAMES = st.sampled_from(["p", "q"])
 IDS = st.integers(1, 12)
+# A row's tenant is its id modulo 2.
+TENANTS = st.lists(st.tuples(st.integers(0, 1), PERIODS), min_size=1, max_size=3)
 
 
 class Machine(RuleBasedStateMachine):
@@ -58,11 +64,18 @@ class Machine(RuleBasedStateMachine):
         rows=st.dictionaries(IDS, ROWS, min_size=4),
         policy=POLICIES,
         size=st.sampled_from([1, 3, 100]),
+        tenants=TENANTS,
+        linked=st.booleans(),
     )
-    def create(self, kind, shape, rows, policy, size):
-        self.kind, self.inherits = kind, "INHERITS" in shape
+    def create(self, kind, shape, rows, policy, size, tenants, linked):
+        self.kind, self.inherits, self.keyed = kind, "INHERITS" in shape, "KEY" in shape
+        self.linked = linked and self.keyed
         self.since = self.db.one("SELECT coalesce(max(batch), 0) FROM pgttl.batches")
-        self.db(shape.format(f"id int, at {kind.column}, state text, held boolean"))
+        self.db(shape.format(f"id int, at {kind.column}, state text, held boolean, tenant int"))
+        self.db("CREATE TABLE tenants (id int, keep interval); CREATE TABLE lines (id int)")
+        if self.linked:
+            self.db("ALTER TABLE lines ADD FOREIGN KEY (id) REFERENCES t")
+        self.set_periods(tenants)
         self.db("CREATE TABLE kept (LIKE t); SELECT pgttl.create_live_view('t', 'live')")
         self.db.configure(None, batch_size=size)
         self.declare("p", policy)
@@ -71,16 +84,37 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         self.db("SELECT pgttl.drop_policy(policy) FROM pgttl.policies")
-        self.db("DROP TABLE IF EXISTS t, kept CASCADE")
+        self.db("DROP TABLE IF EXISTS t, kept, tenants, lines CASCADE")
 
-    def due_at(self, name, row):
-        policy, instant = self.policies[name], self.kind.read(row["at"])
-        in_scope = policy["scope"] in (None, row["state"])
-        free = not policy["guarded"] or row["held"] is False
-        return policy["after"].after(instant) if instant and in_scope and free else None
+    def counted(self, policy):
+        """The rows in scope that have a place in the policy's order, with that place."""
+        places = {}
+        for key, row in self.rows.items():
+            at = self.kind.read(row["at"]) if self.kind.column in ("text", "uuid") else row["at"]
+            if policy["scope"] in (None, row["state"]) and (policy["order_by"] or at is not None):
+                places[key] = -key if policy["order_by"] else (at, key * self.keyed)
+        return places
+
+    def due_at(self, name, key):
+        policy, row = self.policies[name], self.rows[key]
+        instant = self.kind.read(row["at"])
+        own = [period for tenant, period in self.tenants if tenant == key % 2]
+        places = self.counted(policy)
+        newer = [
+            k for k in places if key in places and k % 2 == key % 2 and places[k] > places[key]
+        ]
+        agree = [
+            policy["scope"] in (None, row["state"]),
+            not policy["guarded"] or row["held"] is False,
+            not policy["periods"] or (own and Period() not in own),
+            len(newer) >= (policy["keep_last"] or 0),
+            not policy["due_when"] or row["state"] == "a",
+        ]
+        periods = [policy["after"], *own * policy["periods"]]
+        return max(period.after(instant) for period in periods) if instant and all(agree) else None
 
     def expire(self, name, moment, keys):
-        due = [k for k in keys if (at := self.due_at(name, self.rows[k])) and at <= moment]
+        due = [k for k in keys if (at := self.due_at(name, k)) and at <= moment]
         for key in due:
             self.audit.append((name, key))
             if self.policies[name]["action"] == "update":
@@ -97,11 +131,25 @@ class Machine(RuleBasedStateMachine):
             self.db("UPDATE t SET at = %s, state = %s, held = %s WHERE id = %s", *values)
         else:
             table = "child" if self.inherits and key % 2 else "t"
-            self.db(f"INSERT INTO {table} (at, state, held, id) VALUES (%s, %s, %s, %s)", *values)
+            columns = "at, state, held, id, tenant"
+            self.db(
+                f"INSERT INTO {table} ({columns}) VALUES (%s, %s, %s, %s, %s)", *values, key % 2
+            )
+            self.db("INSERT INTO lines SELECT %s WHERE %s", key, self.linked)
         self.rows[key] = row
+
+    @rule(tenants=TENANTS)
+    def set_periods(self, tenants):
+        self.db("DELETE FROM tenants")
+        for tenant, period in tenants:
+            self.db("INSERT INTO tenants VALUES (%s, %s)", tenant, str(period))
+        self.tenants = tenants
 
     @rule(name=NAMES, policy=POLICIES)
     def declare(self, name, policy):
+        policy = policy | ({"index": "auto"} if policy["keep_last"] else {"order_by": None})
+        if self.linked and policy["action"] == "archive":
+            policy["action"] = "delete"
         action = policy["action"]
         self.db.declare(
             "t", "at", name=name, replace=True, after=str(policy["after"]), index=policy["index"],
@@ -110,6 +158,11 @@ class Machine(RuleBasedStateMachine):
             changes="at = NULL" if action == "update" else None,
             archive_to="kept" if action == "archive" else None,
             time_zone=self.kind.zone, epoch_unit=self.kind.unit,
+            per="tenant" if policy["periods"] or policy["keep_last"] else None,
+            periods="TABLE tenants" if policy["periods"] else None,
+            keep_last=policy["keep_last"], order_by=policy["order_by"],
+            due_when="state = 'a'" if policy["due_when"] else None,
+            children=["lines"] if self.linked and action == "delete" else None,
         )  # fmt: skip
         self.policies[name] = policy
 
@@ -136,7 +189,7 @@ class Machine(RuleBasedStateMachine):
             assert self.db.run(name) == expected
 
     def deadlines(self, name):
-        return sorted(filter(None, (self.due_at(name, row) for row in self.rows.values())))
+        return sorted(filter(None, (self.due_at(name, key) for key in self.rows)))
 
     @invariant()
     def agrees(self):
@@ -145,17 +198,18 @@ class Machine(RuleBasedStateMachine):
             (k, *map(r.get, ("at", "state", "held"))) for k, r in sorted(self.rows.items())
         ]
         audit = self.db.rows(
-            "SELECT policy, data -> 'id' FROM pgttl.audit WHERE batch > %s", self.since
+            """SELECT policy, data -> 'id' FROM pgttl.audit
+               WHERE batch > %s AND relation = 'public.t'""",
+            self.since,
         )
+        assert self.db.ids("lines") == sorted(self.rows) * self.linked
         assert sorted(audit) == sorted(self.audit)
         for name in self.policies.keys() - self.paused:
             first = self.db.one("SELECT pgttl.next_deadline(%s)", name)
             assert first == min(self.deadlines(name), default=None)
         now = datetime.now(timezone.utc)
         hiding = [name for name, policy in self.policies.items() if policy["action"] != "update"]
-        hidden = {
-            k for k, r in self.rows.items() for n in hiding if (self.due_at(n, r) or now) < now
-        }
+        hidden = {k for k in self.rows for n in hiding if (self.due_at(n, k) or now) < now}
         assert self.db.ids("live") == sorted(self.rows.keys() - hidden)
 
 
