@@ -10,9 +10,7 @@ import pytest
 
 from tests.support.db import FUTURE, PAST
 from tests.support.machine import ROOT, need
-
-PAGE = (ROOT / "docs/recipes.md").read_text()
-RECIPES = dict(re.findall(r"^## (.*?)\n.*?^```\w+\n(.*?)^```", PAGE, re.M | re.S))
+from tests.support.recipes import RECIPES
 
 
 def ago(period):
@@ -50,6 +48,44 @@ OUTCOMES = {
             INSERT INTO messages SELECT n, n, {ago("30 d")} FROM generate_series(1, 4) n""", 1,
         "SELECT id FROM messages ORDER BY 1", [(2,), (3,), (4,)],
     ),
+    "Thirty days, but always the last three": (
+        f"""backups SELECT n, 'a', {ago("40 d")} + n * interval '1 h' FROM generate_series(1, 4) n
+            UNION SELECT n, 'b', now() FROM generate_series(5, 8) n""", 1,
+        "SELECT min(id), count(*) FROM backups", [(2, 7)],
+    ),
+    "A row cap": (
+        f"log SELECT generate_series(1, 1005), now() UNION SELECT 0, {ago('31 d')}", 6,
+        "SELECT min(id), count(*) FROM log", [(6, 1000)],
+    ),
+    "Orders with their lines": (
+        f"""orders VALUES (1, {ago("7 y")}), (2, NULL);
+            INSERT INTO order_lines VALUES (1, 1), (2, 2);
+            INSERT INTO discounts TABLE order_lines; INSERT INTO tickets VALUES (9, 1)""", 1,
+        "SELECT * FROM order_lines, discounts, tickets", [(2, 2, 2, 2, 9, None)],
+    ),
+    "Orphans": (
+        f"""images VALUES (1, {ago("2 d")}), (2, {ago("2 d")}), (3, now());
+            INSERT INTO articles VALUES (1, 2)""", 1,
+        "SELECT id FROM images ORDER BY 1", [(2,), (3,)],
+    ),
+    "Erasing one person": (
+        f"""people VALUES (1, {ago("31 d")}), (7, NULL), (8, NULL);
+            INSERT INTO addresses SELECT id, id FROM people; INSERT INTO comments VALUES (1, 7);
+            SELECT pgttl.expire_now('people', '{{"id": 7}}', 'erasure request')""", 1,
+        "SELECT * FROM addresses, comments", [(8, 8, 1, None)],
+    ),
+    "A warning before expiry": (
+        f"""accounts VALUES (1, 'a', {ago("1 y")}, NULL), (2, 'b', {ago("91 d")}, {ago("8 d")}),
+            (3, 'c', now(), {ago("8 d")})""", 2,
+        "SELECT data, ARRAY(SELECT id FROM accounts ORDER BY 1) FROM pgttl.claim('mailer')",
+        [({"email": "a"}, [1, 3])],
+    ),
+    "Rolling up before deleting": (
+        """visits VALUES (1, 'a', '2020-01-01 01:00Z'), (2, 'a', '2020-01-01 23:00Z'),
+            (3, 'a', now()); INSERT INTO daily_visits VALUES ('2020-01-01', 'a', 5)""", 2,
+        "SELECT id, day::text, daily_visits.visits FROM visits, daily_visits",
+        [(3, "2020-01-01", 7)],
+    ),
     "Soft delete, then purge": (
         f"posts VALUES (1, {ago('1 y')}, NULL), (2, NULL, {ago('31 d')}), (3, {FUTURE}, NULL)", 2,
         "SELECT id, deleted_at IS NULL FROM posts ORDER BY 1", [(1, False), (3, True)],
@@ -63,6 +99,7 @@ OUTCOMES = {
 
 def test_every_recipe_has_a_test():
     others = {"Django's sessions", "From Node.js", "Handling events in Python"}
+    others |= {"Removing attached files", "django-oauth-toolkit", "django-reversion"}
     assert RECIPES.keys() == OUTCOMES.keys() | others
 
 
@@ -137,3 +174,17 @@ def test_the_python_consumer(db):
     exec(source, names)
     assert names["consume"](db.dsn, sent.append) == 2
     assert sorted(sent) == [1, 2]
+
+
+def test_removing_attached_files(db, tmp_path):
+    names = {}
+    exec(RECIPES["Removing attached files"], names)
+    db(names["DECLARE"])
+    (tmp_path / "files").mkdir()
+    for name in ("files/old", "files/new", "outside"):
+        (tmp_path / name).touch()
+    db(f"""INSERT INTO uploads VALUES
+        (1, 'old', {PAST}), (2, 'new', {FUTURE}), (3, '../outside', {PAST}), (4, 'gone', {PAST})""")
+    db.run()
+    assert names["remove_files"](db.dsn, tmp_path / "files") == 3
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["files", "new", "outside"]
