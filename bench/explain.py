@@ -7,6 +7,7 @@ from functools import partial
 
 import click
 
+from bench import rules
 from bench.backlog import TRANSITION
 from bench.lab import buffers_read
 from pgttl._connection import Connection, connect, value
@@ -123,6 +124,28 @@ def _measure(conn: Connection) -> dict[str, int]:
     return found
 
 
+def _show_rule(conn: Connection, title: str, tables: str, policy: str) -> None:
+    click.echo(f"\n== {title}\n\n{policy};")
+    conn.execute("""SELECT pgttl.drop_policy('t', missing_ok => true);
+        DROP TABLE IF EXISTS t, tenants, lines, notes""")
+    conn.execute(f"{tables}; {policy}")
+    conn.execute("VACUUM ANALYZE")
+    for row in conn.execute("SELECT * FROM pgttl.explain('t')").fetchall():
+        click.echo(f"\n-- {row['purpose']}\n{row['statement']};\n\n{row['plan']}")
+
+
+def _buffers_a_tenant(conn: Connection) -> list[float]:
+    """Shows the rules for groups and children too, on a tenth of what bench-compare has."""
+    _show_rule(conn, "10,000 groups of 10", rules.threads(10_000), rules.KEEP_LAST)
+    _show_rule(conn, "Two levels of children", rules.orders(10_000), rules.CHILDREN)
+    found = []
+    for rows in (200_000, 2_000_000):
+        tables = rules.tenants(200, rows, due=False)
+        _show_rule(conn, f"200 tenants, {rows:,} rows", tables, rules.PERIODS)
+        found.append(rules.buffers_a_tenant(conn))
+    return found
+
+
 def main() -> None:
     budgets = _BUDGETS | {"idle pass": 5}
     lines, failed = [], False
@@ -144,12 +167,14 @@ def main() -> None:
             failed = failed or over
             cells = "".join(f"{f'{small[name]} / {large[name]}':>15}" for name in budgets)
             lines.append(f"{fixture.title:<20}{cells}{unindexed:>10}  {'OVER BUDGET' * over}")
+        a_tenant = _buffers_a_tenant(conn)
         conn.close()
     click.echo(f"\n== Shared buffers with {_CLOSED:,} / {_CLOSED * 10:,} closed rows\n")
     click.echo(" " * 20 + "".join(f"{name:>15}" for name in budgets) + "  no index")
     click.echo(f"{'budget':<20}" + "".join(f"{most:>15}" for most in budgets.values()))
     click.echo("\n".join(map(str.rstrip, lines)))
-    sys.exit(failed)
+    click.echo("\nA tenant, with 1,000 / 10,000 rows (budget 5): {:.1f} / {:.1f}".format(*a_tenant))
+    sys.exit(failed or max(a_tenant) > 5)
 
 
 if __name__ == "__main__":
