@@ -21,7 +21,7 @@ from tests.support.waiting import wait_for
 FROZEN = {"0001_tables": "83cc0e7391254168d16bb9da4e45db11758ccf341daa82766824f7ef2897f1b2"}
 CHANGES = {
     "a new argument": [
-        ("    replace boolean DEFAULT FALSE\n", "    replace boolean DEFAULT FALSE, more int = 0\n")
+        ("\n)\nRETURNS text LANGUAGE sql SET", ", more int = 0)\nRETURNS text LANGUAGE sql SET")
     ],
     "a new column of a public function": [
         ("    cascades text[]\n)", "    cascades text[], more int\n)"),
@@ -71,7 +71,12 @@ print(json.dumps(sorted(names)))"""
 
 
 def goes_on(earlier, later):
-    return (later or [])[: len(earlier or [])] == (earlier or [])
+    """Each is as it was, though an argument may have gained a default."""
+    earlier, later = earlier or [], later or []
+    kept = [
+        was in (now, now.split(" DEFAULT ")[0]) for was, now in zip(earlier, later, strict=False)
+    ]
+    return kept == [True] * len(earlier)
 
 
 def test_every_public_name_of_a_release_is_kept(db, bare, release, capsys):
