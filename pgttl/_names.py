@@ -12,4 +12,5 @@ ARGUMENTS: dict[str, type] = {
 SETTINGS = (
     "batch_size", "max_rows_per_pass", "min_interval", "notify_window", "poll_every",
     "retry_after", "max_rows_per_second", "max_replica_lag", "run_window", "audit_keep",
+    "brake_above", "undo_for",
 )  # fmt: skip

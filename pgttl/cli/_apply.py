@@ -16,6 +16,7 @@ from pgttl.schema._releases import connect_installed
 # The SQLSTATE of a notice that gives CREATE INDEX statements, which apply runs itself.
 _INDEXES_TO_BUILD = "TT001"
 _DECLARE = "SELECT pgttl._declare(%s::regclass, %s, %s, %s)"
+_WEIGH = "SELECT pgttl._declare(%s::regclass, %s, %s, rehearse => true, reports => false)"
 # A table's exact name works bare, as a column's does.
 _TABLE = """SELECT pgttl._name(pgttl._value_as_written(%s, format(
     'SELECT coalesce(pg_catalog.to_regclass(%%L),'
@@ -126,6 +127,29 @@ def _showing_progress(dsn: str, pid: int, policy: str) -> Iterator[None]:
         watcher.join()
 
 
+@contextmanager
+def _transaction(conn: Connection, *, rolls_back: bool) -> Iterator[str]:
+    """Gives the user's path. Only the file's own names are looked up there: others may create."""
+    path = value(conn, "SELECT pgttl._current_path()")
+    with conn.transaction(force_rollback=rolls_back):
+        conn.execute(SAFE_PATH)
+        conn.execute("SET LOCAL IntervalStyle = postgres")
+        yield path
+
+
+def drastic_changes(dsn: str, declarations: list[Declaration]) -> list[str]:
+    """It changes nothing, so that no lock is held while a person decides."""
+    changes = []
+    with connect_installed(dsn) as conn, _transaction(conn, rolls_back=True) as path:
+        for declaration in declarations:
+            given = _resolve(conn, declaration, path)
+            with _about(declaration):
+                result = value(conn, _WEIGH, given.pop("relation"), json.dumps(given), path)
+            if "drastic" in result:
+                changes.append(f"{result['policy']}: this {result['drastic']}")
+    return changes
+
+
 def apply(
     dsn: str, declarations: list[Declaration], *, dry_run: bool, prune: bool, say: Say
 ) -> list[Row]:
@@ -138,11 +162,7 @@ def apply(
     with connect_installed(dsn) as conn:
         conn.add_notice_handler(relay)
         results: dict[str, Row] = {}
-        # Only the file's own names are looked up on the user's path, where others may create.
-        path = value(conn, "SELECT pgttl._current_path()")
-        with conn.transaction(force_rollback=dry_run):
-            conn.execute(SAFE_PATH)
-            conn.execute("SET LOCAL IntervalStyle = postgres")
+        with _transaction(conn, rolls_back=dry_run) as path:
             for declaration in declarations:
                 result = _declare(conn, declaration, path, dry_run)
                 if results.setdefault(result["policy"], result) is not result:

@@ -1,11 +1,13 @@
-"""`pgttl demo`: a decision policy and two retention policies, with rows expiring as you watch."""
+"""`pgttl demo`: rows expiring as you watch, a mistake that is stopped, and one that is undone."""
 
+import logging
 import secrets
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from psycopg.errors import Diagnostic
 from rich.console import Console
 from rich.text import Text
 
@@ -47,6 +49,17 @@ FROM pgttl.audit AS a JOIN deadlines AS d ON d.policy = a.policy AND a.key -> 'i
 ORDER BY a.batch OFFSET %s"""
 _LEFT = """SELECT 'decisions' AS "table", id, status FROM decisions
 UNION ALL SELECT 'deliveries', id, status FROM deliveries ORDER BY 1, 2"""
+
+_SAFETY = """\
+CREATE TABLE logins AS SELECT n AS id, now() - n * interval '1 hour' AS at
+FROM generate_series(1, 4000) n;
+ALTER TABLE logins ADD PRIMARY KEY (id);
+SELECT pgttl.configure(NULL, 'brake_above', '25%'), pgttl.configure(NULL, 'undo_for', '3 days');"""
+_LARGE_MISTAKE = "SELECT pgttl.create_policy('logins', 'at', after => '6m');  -- meant as 6 months"
+_SMALL_MISTAKE = "SELECT pgttl.alter_policy('logins', after => '160 days');  -- meant as 180"
+_UNDO = "CALL pgttl.undo('logins');"
+_STANDING = """SELECT state, (SELECT count(*) FROM logins) AS rows_left, waiting_for
+FROM pgttl.status WHERE policy = 'logins'"""
 
 
 @contextmanager
@@ -90,6 +103,37 @@ def _watch(conn: Connection, out: Console) -> None:
         time.sleep(0.05)
 
 
+def _run(conn: Connection, out: Console, title: str, script: str) -> None:
+    out.print(f"\n{title}", style="bold")
+    out.print(Text(script, "cyan"))
+    conn.execute(script)
+
+
+def _show_logins(conn: Connection, out: Console, awaited: str) -> None:
+    give_up_at = time.monotonic() + 60
+    while not (rows := conn.execute(f"SELECT * FROM ({_STANDING}) s WHERE {awaited}").fetchall()):
+        if time.monotonic() > give_up_at:
+            raise Error(f"the policy logins did not come to {awaited} within a minute")
+        time.sleep(0.05)
+    out.print(_reports.table(rows, list(rows[0])))
+
+
+def _make_mistakes(conn: Connection, out: Console) -> None:
+    def relay(notice: Diagnostic) -> None:
+        out.print(Text(notice.message_primary or "", "yellow"))
+
+    logging.getLogger("pgttl").addHandler(logging.NullHandler())  # the status says it better
+    conn.add_notice_handler(relay)
+    _run(conn, out, "Set a brake and undo", _SAFETY)
+    _run(conn, out, "A large mistake is stopped", _LARGE_MISTAKE)
+    _show_logins(conn, out, "state = 'braked'")
+    _run(conn, out, "A small one gets through", _SMALL_MISTAKE)
+    _show_logins(conn, out, "state = 'ok' AND rows_left < 3850")
+    _run(conn, out, "And is undone", _UNDO)
+    _show_logins(conn, out, "state = 'paused'")
+    conn.remove_notice_handler(relay)
+
+
 def demo(dsn: str | None) -> None:
     out = _reports.console()
     with ExitStack() as stack:
@@ -98,11 +142,12 @@ def demo(dsn: str | None) -> None:
             dsn = stack.enter_context(ThrowawayServer(binaries())).new_database("demo")
         conn = stack.enter_context(_scratch(dsn))
         stack.enter_context(_supervised(dsn))
-        for title, script in (("Declare", _POLICIES), ("Write rows, from any client", _ROWS)):
-            out.print(f"\n{title}", style="bold")
-            out.print(Text(script, "cyan"))
-            conn.execute(script + (_DEADLINES if script is _ROWS else ""))
+        _run(conn, out, "Declare", _POLICIES)
+        with conn.transaction():
+            _run(conn, out, "Write rows, from any client", _ROWS)
+            conn.execute(_DEADLINES)
         out.print("\nThey expire, and pgttl.audit records it", style="bold")
         _watch(conn, out)
         out.print("\nWhat is left", style="bold")
         out.print(_reports.table(conn.execute(_LEFT).fetchall(), ["table", "id", "status"]))
+        _make_mistakes(conn, out)

@@ -15,6 +15,7 @@ from pgttl._errors import Error, UsageError, describe
 from pgttl.cli._policy_commands import apply, pause, resume
 from pgttl.cli._report_commands import doctor, explain, preview, status
 from pgttl.cli._run_command import run
+from pgttl.cli._safety_commands import approve, hold, release_hold, undo
 from pgttl.cli._schema_commands import install, install_extension, uninstall
 
 
@@ -47,6 +48,6 @@ def _demo(dsn: str | None) -> None:
 
 for _command in (
     install, install_extension, uninstall, run, status, preview, explain, doctor, apply, pause,
-    resume,
+    resume, approve, undo, hold, release_hold,
 ):  # fmt: skip
     main.add_command(_command)

@@ -1,11 +1,12 @@
 """The commands that change policies."""
 
+import sys
 from pathlib import Path
 
 import click
 
-from pgttl._errors import printable
-from pgttl.cli._options import dsn_option, json_option, policy_argument
+from pgttl._errors import Error, printable
+from pgttl.cli._options import dsn_option, json_option, policy_argument, warn
 from pgttl.cli._report_commands import show
 from pgttl.schema._releases import connect_installed
 
@@ -18,19 +19,28 @@ from pgttl.schema._releases import connect_installed
     "--dry-run", is_flag=True, help="Show the difference and the rows due; change nothing."
 )
 @click.option("--prune", is_flag=True, help="Drop your policies that the file does not have.")
-def apply(file: Path, dsn: str, as_json: bool, dry_run: bool, prune: bool) -> None:
+@click.option("--yes", is_flag=True, help="Do not ask before a drastic change.")
+def apply(file: Path, dsn: str, as_json: bool, dry_run: bool, prune: bool, yes: bool) -> None:
     """Make the policies match a TOML file."""
     from pgttl.cli import _apply, _policy_file
 
     def say(text: str) -> None:
         click.echo(printable(text), err=True)
 
-    results = _apply.apply(dsn, _policy_file.read(file), dry_run=dry_run, prune=prune, say=say)
+    declarations = _policy_file.read(file)
+    if sys.stdin.isatty() and not (dry_run or yes):
+        drastic = _apply.drastic_changes(dsn, declarations)
+        for change in drastic:
+            say(change)
+        if drastic and not click.confirm("Apply the file?", err=True):
+            raise Error("nothing was changed")
+    results = _apply.apply(dsn, declarations, dry_run=dry_run, prune=prune, say=say)
     show("applied", results, as_json)
 
 
 def _switch(dsn: str, policy: str | None, call: str, done: str, *params: object) -> None:
     with connect_installed(dsn) as conn, conn.transaction():
+        conn.add_notice_handler(warn)
         conn.execute(call, [policy, *params])
         for row in conn.execute("SELECT name FROM pgttl._find_all(%s, 'own')", [policy]):
             click.echo(printable(f"{row['name']}: {done}"))

@@ -23,7 +23,7 @@ _LISTS = {
     "children": 'table names, like ["order_lines"]',
     "set_null": 'columns with their tables, like ["tickets.order_id"]',
 }
-_PERIODS_WITH_A_UNIT = ("after", "audit_keep")
+_PERIODS_WITH_A_UNIT = ("after", "audit_keep", "undo_for")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from pgttl._errors import printable
 
 _COLOURS = {
     "ok": "green", "paused": "cyan", "info": "cyan", "warning": "yellow", "needs_index": "yellow",
-    "error": "red", "failing": "red", "broken": "red", "stalled": "red",
+    "error": "red", "failing": "red", "broken": "red", "stalled": "red", "braked": "red",
 }  # fmt: skip
 
 
@@ -106,6 +106,8 @@ def applied(rows: Sequence[Row]) -> RenderableType:
     parts = []
     for row in rows:
         due = f"; {row['due']:,} rows would be due" if "due" in row else ""
+        if row.get("newly_due") and "due" not in row:
+            due = f"; makes {row['newly_due']:,} rows due"
         parts.append(Text(printable(f"{row['policy']}: {row['outcome']}{due}")))
         for key, pair in row["changed"].items():
             was, now = (json.dumps(item, ensure_ascii=False) for item in pair)

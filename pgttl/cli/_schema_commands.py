@@ -4,10 +4,15 @@ from pathlib import Path
 
 import click
 
-from pgttl._connection import connect
+from pgttl._connection import connect, value
 from pgttl.cli._options import dsn_option
 from pgttl.schema import _installer
+from pgttl.schema._releases import INSTALLED
 from pgttl.schema._sources import Sources
+
+_ADVICE = """To have mistakes stopped, and be able to take them back, set a brake and undo:
+    SELECT pgttl.configure(NULL, 'brake_above', '25%');
+    SELECT pgttl.configure(NULL, 'undo_for', '3 days');"""
 
 
 @click.command("install")
@@ -15,7 +20,10 @@ from pgttl.schema._sources import Sources
 def install(dsn: str) -> None:
     """Install pgttl into a database, or upgrade it."""
     with connect(dsn) as conn:
+        is_first = not value(conn, INSTALLED)
         click.echo(_installer.install(conn, Sources()))
+    if is_first:
+        click.echo(_ADVICE)
 
 
 @click.command("install-extension")

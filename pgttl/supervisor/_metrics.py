@@ -32,7 +32,8 @@ class Metrics:
         self._pending = gauge("pgttl_pending_estimate", "Rows that are due and not yet settled.")
         self._overdue = gauge("pgttl_overdue_seconds", "How long the oldest work has been due.")
         self._failing = gauge("pgttl_failing_rows", "Due rows that cannot be settled.")
-        self._trouble = gauge("pgttl_policy_trouble", "1 if failing, broken or without its index.")
+        self._trouble = gauge("pgttl_policy_trouble", "1 if its rows cannot be settled.")
+        self._braked = gauge("pgttl_policy_braked", "1 while the brake has stopped it.")
         self._up = gauge("pgttl_up", "1 while connected.", ("database",))
         self._leader = gauge("pgttl_leader", "1 while this process drives.", ("database",))
         self._shown: dict[str, set[str]] = defaultdict(set)
@@ -49,7 +50,7 @@ class Metrics:
         """A gauge that nobody updates would go on reporting its last value."""
         if policy in self._shown[database]:
             self._shown[database].remove(policy)
-            for gauge in (self._pending, self._overdue, self._failing, self._trouble):
+            for gauge in (self._pending, self._overdue, self._failing, self._trouble, self._braked):
                 gauge.remove(database, policy)
 
     def observe(self, database: str, entry: Entry, step: Step) -> None:
@@ -70,3 +71,4 @@ class Metrics:
             self._pending.labels(database, policy).set(status["due_estimate"] or 0)
             self._failing.labels(database, policy).set(status["failing_rows"] or 0)
             self._trouble.labels(database, policy).set(status["state"] not in ("ok", "paused"))
+            self._braked.labels(database, policy).set(status["state"] == "braked")

@@ -102,6 +102,7 @@ BEGIN
     action.may_cascade := false;  -- it is refused where a cascade would lose rows
     action.takes_partitions := false;
     action.runs_on_citus := false;
+    action.can_be_undone := true;
     action.compile := 'pgttl._compile_archive';
     action.prepare := 'pgttl._prepare_archive';
 END

@@ -73,6 +73,7 @@ BEGIN
     action.may_cascade := true;
     action.takes_partitions := false;
     action.runs_on_citus := false;
+    action.can_be_undone := false;
     action.compile := 'pgttl._compile_call';
     action.prepare := 'pgttl._prepare_call';
 END

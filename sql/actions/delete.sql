@@ -42,6 +42,7 @@ BEGIN
     action.may_cascade := true;
     action.takes_partitions := false;
     action.runs_on_citus := true;
+    action.can_be_undone := true;
     action.compile := 'pgttl._compile_links';
     action.prepare := 'pgttl._prepare_delete';
 END

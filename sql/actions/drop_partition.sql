@@ -19,6 +19,7 @@ BEGIN
     action.may_cascade := false;
     action.takes_partitions := true;
     action.runs_on_citus := false;
+    action.can_be_undone := false;
     action.compile := 'pgttl._compile_partition_action';
     action.prepare := 'pgttl._prepare_drop_partition';
 END

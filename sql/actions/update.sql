@@ -61,12 +61,7 @@ BEGIN
     IF target.has_children AND target.direct THEN
         -- A child has its own defaults, and only the root can move a row to another partition.
         context.target.direct := policy.changes_sql !~ '\mDEFAULT\M' AND NOT pgttl._names_whole_row(policy.changes_sql)
-            AND NOT EXISTS (
-                SELECT FROM pgttl._tree(target.relation) AS x
-                JOIN pg_partitioned_table AS k ON k.partrelid = x.member
-                JOIN pg_attribute AS a ON a.attrelid = k.partrelid
-                WHERE a.attname = ANY (policy.assigned_columns)
-                  AND (a.attnum = ANY (k.partattrs) OR k.partexprs IS NOT NULL));
+            AND NOT pgttl._moves_rows(target.relation, policy.assigned_columns);
     END IF;
     -- RETURNING has no old values, and does not see what an AFTER trigger does to the row.
     context.action.reads_first := policy.capture <> '{}'
@@ -96,6 +91,7 @@ BEGIN
     action.may_cascade := false;
     action.takes_partitions := false;
     action.runs_on_citus := true;
+    action.can_be_undone := true;
     action.compile := 'pgttl._compile_update';
     action.prepare := 'pgttl._prepare_update';
 END

@@ -15,9 +15,11 @@ BEGIN
 END
 $$;
 
--- "given" holds create_policy's arguments by name. With "rehearse" it changes nothing, and counts
--- the rows that the definition makes due. "pgttl apply" calls this too.
-CREATE OR REPLACE FUNCTION pgttl._declare(relation regclass, given jsonb, path text, rehearse boolean)
+-- "given" holds create_policy's arguments by name. With "rehearse" it changes nothing, and if it
+-- "reports", counts every row that the definition makes due. "pgttl apply" calls this too.
+CREATE OR REPLACE FUNCTION pgttl._declare(
+    relation regclass, given jsonb, path text, rehearse boolean, reports boolean DEFAULT TRUE
+)
 RETURNS jsonb LANGUAGE plpgsql SET row_security = off AS $$
 DECLARE
     declaration CONSTANT pgttl._declaration := pgttl._weigh_declaration(
@@ -25,10 +27,16 @@ DECLARE
     earlier CONSTANT pgttl._policies := declaration.earlier;
     context pgttl._context := declaration.context;
     policy pgttl._policies := context.policy;
+    is_new CONSTANT boolean := declaration.verdict IN ('create', 'replace');
+    impact CONSTANT pgttl._impact := CASE WHEN is_new THEN pgttl._impact_of(declaration) END;
     result CONSTANT jsonb := jsonb_build_object(
-        'policy', policy.name, 'outcome', declaration.verdict, 'changed', declaration.changed);
+        'policy', policy.name, 'outcome', declaration.verdict, 'changed', declaration.changed
+    ) || jsonb_strip_nulls(jsonb_build_object('newly_due', impact.newly_due, 'drastic', impact.drastic));
 BEGIN
-    IF rehearse THEN
+    IF rehearse AND NOT reports THEN
+        RETURN result;
+    ELSIF rehearse THEN
+        PERFORM pgttl._give_warnings(context, impact) WHERE is_new;
         RETURN result || jsonb_build_object('due', pgttl._count_rows(context) -> 'due');
     ELSIF declaration.verdict <> 'unchanged' THEN
         IF earlier.home <> policy.home THEN
@@ -43,6 +51,12 @@ BEGIN
     END IF;
     context.policy := pgttl._stored(policy.name);
     PERFORM pgttl._give_notices(context);
+    PERFORM pgttl._give_warnings(context, impact) WHERE is_new;
+    IF NOT (context.policy).undoable AND earlier.undoable AND EXISTS (
+            SELECT FROM pgttl._own_settings AS s WHERE s.policy_id = (context.policy).id AND s.undo_for > '0') THEN
+        RAISE WARNING 'undo_for no longer keeps the rows of policy %: %',
+            quote_literal(policy.name), pgttl._why_not_undoable(context);
+    END IF;
     RETURN result;
 END
 $$;

@@ -20,6 +20,9 @@ BEGIN
     ELSIF s.state = 'failing' THEN
         RETURN NEXT pgttl._finding('error', 'failing', s.last_error,
             format('Remove the cause, then SELECT pgttl.wake(%L);', policy.name));
+    ELSIF s.state = 'braked' THEN
+        RETURN NEXT pgttl._finding('error', 'braked', s.last_error,
+                                   format('SELECT * FROM pgttl.preview(%L);', policy.name));
     ELSIF s.state = 'paused' THEN
         RETURN NEXT pgttl._finding('info', 'paused', 'the policy is paused',
                                    format('SELECT pgttl.resume(%L);', policy.name));

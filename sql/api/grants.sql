@@ -6,8 +6,8 @@ RETURNS TABLE (relation_name name, privileges text) LANGUAGE sql STABLE AS $$
     SELECT unnest(x.names::name[]), x.privileges
     FROM (VALUES
         ('{_seen_policies,_settings_in_force,_health,_roster,_claimable_subscriptions,_migrations,_installed,
-           _alarm}', 'SELECT'),
-        ('{_own_settings,_own_progress,_own_failures,_own_drivers}', 'SELECT, INSERT, UPDATE, DELETE'),
+           _alarm,_holds_in_force}', 'SELECT'),
+        ('{_own_settings,_own_progress,_own_failures,_own_drivers,_own_trash}', 'SELECT, INSERT, UPDATE, DELETE'),
         -- An owner never writes a policy's id, and its home only once.
         ('{_own_policies}', (
             SELECT format('SELECT, INSERT (home, %1$s), UPDATE (%1$s)', string_agg(quote_ident(a.attname), ', '))
@@ -15,7 +15,9 @@ RETURNS TABLE (relation_name name, privileges text) LANGUAGE sql STABLE AS $$
             WHERE a.attrelid = 'pgttl._own_policies'::regclass AND a.attname NOT IN ('id', 'home', 'dropped_at'))),
         ('{_droppable_policies}', 'SELECT, UPDATE (dropped_at)'),
         ('{_own_batches}', 'SELECT, INSERT'),
-        ('{_batches_batch_seq}', 'USAGE'),
+        ('{_batches_batch_seq,_holds_id_seq}', 'USAGE'),
+        ('{_own_history,_own_holds}', 'INSERT'),
+        ('{_releasable_holds}', 'SELECT, DELETE'),
         ('{_own_subscriptions}', 'SELECT, INSERT (name, home, policy, emit_deletes), UPDATE (emit_deletes), DELETE'),
         ('{_claimable_events}', 'SELECT, UPDATE (receipt, attempts, available_at, delayed_at, last_error), DELETE'),
         ('{_allowed_requests}', 'SELECT, INSERT (subject_id, operation)')

@@ -10,6 +10,16 @@ BEGIN
         format('role %I may not set the database''s defaults', current_user),
         'Name a policy, or use the role that installed pgttl.');
     value := pgttl._check_setting(setting, value);
+    IF setting = 'undo_for' AND policy IS NOT NULL AND value IS NOT NULL THEN
+        PERFORM pgttl._refuse(NOT p.undoable, '55000', format('what policy %L does cannot be undone', policy),
+            'undo_for is for delete, update and archive; not on Citus, not where an update moves a row to another'
+            ' partition, and not where a cascade reaches a table that you may not read and write.')
+        FROM pgttl._stored(policy) AS p;
+    ELSIF setting = 'brake_above' THEN
+        UPDATE pgttl._own_progress AS g SET retry_at = clock_timestamp()
+        WHERE g.braked AND for_policy IN (0, g.policy_id);
+    END IF;
+    PERFORM set_config('pgttl.recording', 'on', true);
     SELECT k.type_name INTO type_name FROM pgttl._setting_types() AS k WHERE k.setting = configure.setting;
     EXECUTE format('INSERT INTO pgttl._own_settings (policy_id, %1$I) VALUES ($1, CAST($2 AS %2$s))'
                    ' ON CONFLICT (policy_id) DO UPDATE SET %1$I = excluded.%1$I', setting, type_name)
@@ -63,6 +73,10 @@ DECLARE
     stored pgttl._policies;
 BEGIN
     FOR stored IN SELECT * FROM pgttl._find_all(policy, 'own') LOOP
+        IF policy IS NULL AND stored.paused_until IS NOT NULL AND pgttl._has_never_run(stored.id) THEN
+            RAISE WARNING 'policy % was declared paused, and now runs for the first time', quote_literal(stored.name)
+                USING HINT = 'If it is not ready, pause it again, and read pgttl.preview.';
+        END IF;
         UPDATE pgttl._own_policies AS x SET paused_until = NULL WHERE x.id = stored.id;
         PERFORM pgttl._announce(stored.id);
     END LOOP;

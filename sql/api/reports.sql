@@ -40,7 +40,9 @@ SELECT
     p.order_by,
     p.due_when,
     p.children,
-    p.set_null
+    p.set_null,
+    s.brake_above,
+    s.undo_for
 FROM pgttl._seen_policies AS p
 INNER JOIN pgttl._settings_in_force AS s ON p.id = s.policy_id
 WHERE p.dropped_at IS NULL AND pgttl._may_watch(p.home);
@@ -67,7 +69,7 @@ CROSS JOIN LATERAL pgttl._status(h.policy_id, d.driver) AS x
 WHERE p.dropped_at IS NULL;
 
 COMMENT ON VIEW pgttl.status IS
-'How each policy stands now: ok, failing, paused, needs_index, broken or stalled.';
+'How each policy stands now: ok, failing, paused, braked, needs_index, broken or stalled.';
 
 CREATE OR REPLACE VIEW pgttl.batches WITH (security_barrier) AS
 SELECT
@@ -78,7 +80,8 @@ SELECT
     b.duration,
     b.action,
     b.reason,
-    coalesce(b.relation, p.table_name) AS relation
+    coalesce(b.relation, p.table_name) AS relation,
+    b.revision
 FROM pgttl._batches AS b
 INNER JOIN pgttl._policies AS p ON b.policy_id = p.id
 WHERE pgttl._may_watch(p.home);
@@ -94,7 +97,8 @@ SELECT
     b.reason,
     b.settled_at,
     coalesce(b.part_of, b.batch) AS batch,
-    coalesce(b.relation, p.table_name) AS relation
+    coalesce(b.relation, p.table_name) AS relation,
+    b.revision
 FROM pgttl._batches AS b
 INNER JOIN pgttl._own_policies AS p ON b.policy_id = p.id
 CROSS JOIN LATERAL pgttl._batch_rows(b.row_count, b.key_columns, b.keys, b.data) AS r;

@@ -56,6 +56,8 @@ BEGIN
     PERFORM pgttl._refuse(names IS NOT NULL AND NOT force, '2BP01',
         format('there are still policies: %s', left(names, 300)),
         'Drop them, or pass --force to drop them with their audit and events.');
+    PERFORM pgttl._refuse(NOT force AND (EXISTS (TABLE pgttl.holds) OR EXISTS (TABLE pgttl.trash)), '2BP01',
+        'there are still holds, or rows that can be undone', 'See pgttl.holds and pgttl.trash, or pass --force.');
 END
 $$;
 
@@ -68,7 +70,7 @@ RETURNS boolean LANGUAGE sql AS $$
 $$;
 
 -- Drops policies from the newest down, starting under the id "below" if there is one. Returns the
--- last id that it dropped if it stopped for its locks, and NULL if it came to the end.
+-- last id that it dropped if it stopped for its locks, and NULL if it came to the end. The holds go last.
 CREATE OR REPLACE FUNCTION pgttl._drop_policies(below bigint)
 RETURNS bigint LANGUAGE plpgsql SET client_min_messages = warning AS $$
 DECLARE
@@ -83,6 +85,7 @@ BEGIN
             RETURN policy.id;
         END IF;
     END LOOP;
+    PERFORM pgttl._release_hold(name) FROM unnest(ARRAY(SELECT h.name FROM pgttl._holds AS h)) AS name;
     RETURN NULL;
 END
 $$;

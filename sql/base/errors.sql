@@ -1,5 +1,6 @@
 -- Raising errors, and telling their kinds apart by SQLSTATE.
 -- TT000 only rolls back a subtransaction on purpose. TT001 marks a notice with an index's statements.
+-- TT002 is the brake's.
 
 CREATE OR REPLACE FUNCTION pgttl._refuse(wrong boolean, code text, problem text, fix text)
 RETURNS void LANGUAGE plpgsql AS $$

@@ -1,7 +1,7 @@
 -- Advisory locks, and locking a table by its OID.
 
 -- The first half of pgttl's advisory lock keys. The second half is 0 for the leader, a policy's
--- id, a hash of a policy's name, or a supervisor's rank.
+-- id, a hash of a policy's name, a supervisor's rank, or a table's OID.
 CREATE OR REPLACE FUNCTION pgttl._lock_class(purpose text)
 RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN CASE purpose
@@ -9,6 +9,7 @@ RETURN CASE purpose
     WHEN 'policy' THEN 1886680065
     WHEN 'name' THEN 1886680066
     WHEN 'member' THEN 1886680067
+    WHEN 'hold' THEN 1886680068
 END;
 
 CREATE OR REPLACE FUNCTION pgttl._advisory_locks(purpose text)

@@ -26,6 +26,14 @@ CREATE TYPE pgttl._target AS (
     path_sql text           -- see pgttl._plan_under; NULL where it cannot be used
 );
 
+-- A hold, as it bears on one table. See table/holds.sql.
+CREATE TYPE pgttl._hold AS (
+    rule pgttl._policies,   -- its id is the hold's, negated, and its unless_sql the condition
+    relation regclass,
+    held_until timestamptz,
+    covers boolean          -- every row of the table in question is a row of the held one
+);
+
 -- The rules that judge a row by its group, as SQL over the row, its group's values and the group's edges.
 CREATE TYPE pgttl._groups AS (
     columns text,           -- the group's values, from a row; empty where the table is one group
@@ -57,6 +65,8 @@ CREATE TYPE pgttl._due AS (
     unheld text,
     ripe text,              -- what expire_now ignores, as it does the deadline
     groups pgttl._groups,
+    holds pgttl._hold [],   -- that "unheld" has in it
+    holds_dependents boolean,
     row_guard text,         -- the guard, without what the groups add
     mark text,              -- the order in which rows fall due
     index_key text,
@@ -80,6 +90,7 @@ CREATE TYPE pgttl._action AS (
     may_cascade boolean,
     takes_partitions boolean,
     runs_on_citus boolean,
+    can_be_undone boolean,
     compile regproc,        -- (draft) RETURNS draft: checks its argument when a policy is declared
     prepare regproc,        -- (context) RETURNS context: checks the table before each look and batch
     -- For one policy, from "prepare".
@@ -90,6 +101,7 @@ CREATE TYPE pgttl._action AS (
     only_counts boolean,    -- the statement returns nothing
     locks_first boolean,    -- the rows are locked, and then judged by the change itself
     reads_first boolean,    -- the audit is read from the locked rows, before the change
+    follows_cascades boolean,   -- the rows that foreign keys would change are locked first too
     verifies boolean,       -- the rows are read again afterwards, to see that none is still due
     unfinished_error text,  -- for a row that it did not finish with, if not the usual words
     unfinished_hint text
@@ -110,6 +122,7 @@ CREATE TYPE pgttl._context AS (
     deferred text,          -- see pgttl._run_deferred
     settings pgttl._settings,
     progress pgttl._progress,
+    stretches int8range [], -- all that its pass has yet to walk
     skipped text [],        -- locators of the failing rows that are backing off
     weight_sql text,        -- roughly how many bytes a row is; NULL where all are narrow
     lock_sql text,          -- these two are built once, where many attempts will run them

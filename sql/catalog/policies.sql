@@ -50,6 +50,13 @@ RETURNS pgttl._policies LANGUAGE sql AS $$
     SELECT * FROM pgttl._seen_policies AS x WHERE x.name = policy AND x.dropped_at IS NULL
 $$;
 
+-- Its table, also while it is being declared.
+CREATE OR REPLACE FUNCTION pgttl._table_of(policy pgttl._policies)
+RETURNS regclass LANGUAGE sql STABLE
+RETURN CASE
+    WHEN (policy).id IS NULL THEN to_regclass((policy).table_name) ELSE pgttl._relation((policy).home, (policy).id)
+END;
+
 -- Keeps the policy as it is until the transaction ends. Whoever pauses, replaces or drops it takes
 -- the same lock exclusively, so once that commits no batch under the old rule can.
 CREATE OR REPLACE FUNCTION pgttl._share_policy(policy_id bigint, wait boolean)
@@ -80,6 +87,7 @@ DECLARE
         SELECT jsonb_object_keys(to_jsonb(policy) - '{id,home,dropped_at}'::text[])), '%I');
     policy_id bigint := policy.id;
 BEGIN
+    PERFORM set_config('pgttl.recording', 'on', true);
     IF policy.id IS NULL THEN
         EXECUTE format('INSERT INTO pgttl._own_policies (home, %1$s) SELECT home, %1$s FROM (SELECT ($1).*) AS p'
                        ' RETURNING id', stored_columns) INTO policy_id USING policy;

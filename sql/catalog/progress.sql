@@ -8,6 +8,7 @@ SELECT
     g.walk_from,
     g.slow_look,
     g.work_at,
+    g.braked,
     coalesce(g.error_sqlstate = '57014', FALSE) AS overran,
     pgttl._if_past(g.last_pass_at) AS last_pass_at,
     pgttl._if_past(g.last_work_at) AS last_work_at,
@@ -33,7 +34,7 @@ FROM pgttl._policies AS p
 LEFT JOIN pgttl._progress AS g ON p.id = g.policy_id
 WHERE pgttl._may_watch(p.home);
 
--- The policies that the current role may drive, with dropped ones whose audit still needs trimming.
+-- The policies that the current role may drive, with dropped ones whose audit or trash needs trimming.
 CREATE OR REPLACE VIEW pgttl._roster WITH (security_barrier) AS
 SELECT
     p.id,
@@ -47,6 +48,9 @@ WHERE
     AND (p.dropped_at IS NULL OR EXISTS (
         SELECT FROM pgttl._batches AS b
         WHERE b.policy_id = p.id
+    ) OR EXISTS (
+        SELECT FROM pgttl._trash AS t
+        WHERE t.policy_id = p.id
     ));
 
 CREATE OR REPLACE FUNCTION pgttl._progress_of(policy pgttl._policies)

@@ -16,7 +16,11 @@ SELECT
     coalesce(own.max_rows_per_second, base.max_rows_per_second) AS max_rows_per_second,
     coalesce(own.max_replica_lag, base.max_replica_lag) AS max_replica_lag,
     coalesce(own.run_window, base.run_window) AS run_window,
-    coalesce(own.audit_keep, base.audit_keep, '30 days') AS audit_keep
+    coalesce(own.audit_keep, base.audit_keep, '30 days') AS audit_keep,
+    coalesce(own.brake_above, base.brake_above) AS brake_above,
+    CASE
+        WHEN p.undoable IS NOT FALSE THEN coalesce(own.undo_for, CASE WHEN p.audit = 'keys' THEN base.undo_for END)
+    END AS undo_for
 FROM pgttl._policies AS p
 LEFT JOIN pgttl._settings AS own ON p.id = own.policy_id
 LEFT JOIN pgttl._settings AS base ON base.policy_id = 0
@@ -92,6 +96,9 @@ BEGIN
     EXCEPTION WHEN data_exception THEN
         stored := NULL;
     END;
+    PERFORM pgttl._refuse(stored IS NULL AND name = 'brake_above', '22023',
+        format('brake_above cannot be %L', left(given, 100)),
+        'Give a number of rows, like 5000, or a share of the table below 100%, like 25%.');
     PERFORM pgttl._refuse(stored IS NULL, '22023', format('%s cannot be %L', name, left(given, 100)),
         format('Give a value of type %s for which %s, or NULL to reset it.', known.type_name,
                regexp_replace(known.allowed, '::[a-z ]+[a-z]', '', 'g')));

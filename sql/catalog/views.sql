@@ -79,3 +79,10 @@ WHERE EXISTS (
 CREATE OR REPLACE VIEW pgttl._own_drivers WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._drivers
 WHERE pgttl._has_level('driver');
+
+CREATE OR REPLACE VIEW pgttl._own_trash WITH (security_barrier, check_option = cascaded) AS
+SELECT * FROM pgttl._trash AS x
+WHERE EXISTS (
+    SELECT FROM pgttl._policies AS p
+    WHERE p.id = x.policy_id AND pgttl._owns(p.home)
+);

@@ -22,7 +22,10 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE PROCEDURE pgttl._first_transaction()
+CREATE OR REPLACE PROCEDURE pgttl._first_transaction(
+    problem text DEFAULT 'pgttl.run commits each batch, so it cannot be called inside a transaction; pgttl.settle can',
+    fix text DEFAULT 'CALL it by itself with autocommit on, or use SELECT pgttl.settle(policy).'
+)
 LANGUAGE plpgsql AS $$
 BEGIN
     SET LOCAL search_path = pg_catalog, pg_temp;
@@ -30,10 +33,7 @@ BEGIN
     BEGIN
         COMMIT;
     EXCEPTION WHEN invalid_transaction_termination THEN
-        PERFORM pgttl._refuse(SQLERRM = pgttl._cannot_commit_message(), '2D000',
-            'pgttl.run commits each batch, so it cannot be called inside a transaction;'
-            ' pgttl.settle can',
-            'CALL it by itself with autocommit on, or use SELECT pgttl.settle(policy).');
+        PERFORM pgttl._refuse(SQLERRM = pgttl._cannot_commit_message(), '2D000', problem, fix);
     END;
     CALL pgttl._new_transaction();
 END

@@ -40,6 +40,17 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._with_brake(policy pgttl._policies, standing pgttl._standing, braked boolean)
+RETURNS pgttl._standing LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF braked THEN
+        standing.state := 'braked';
+        standing.last_error := pgttl._brake_message(policy);
+    END IF;
+    RETURN standing;
+END
+$$;
+
 -- Never raises for the policy's sake, and does not wait for a table that is locked. After a pause in
 -- the index, "work_at" is a time before which there is none. With a "slice" of zero it makes no look.
 CREATE OR REPLACE FUNCTION pgttl._inspect(
@@ -53,7 +64,7 @@ DECLARE
     hint text;
 BEGIN
     SELECT * INTO policy FROM pgttl._seen_policies AS x WHERE x.id = policy_id;
-    SELECT x.error, x.failing_rows, x.row_sqlstate, x.overran, x.retry_at, x.work_at INTO health
+    SELECT x.error, x.failing_rows, x.row_sqlstate, x.overran, x.retry_at, x.work_at, x.braked INTO health
     FROM pgttl._health AS x WHERE x.policy_id = policy.id;
     standing.failing_rows := health.failing_rows;
     standing.last_error := coalesce(health.error, CASE WHEN health.failing_rows > 0 THEN format(
@@ -70,6 +81,7 @@ BEGIN
         -- Looking would take as long again. The next pass will tell.
         standing.work_at := CASE WHEN health.overran THEN health.retry_at ELSE health.work_at END;
         standing.next_deadline := pgttl._next_pass_at(policy, standing.work_at);
+        standing := pgttl._with_brake(policy, standing, health.braked);
         RETURN;
     END IF;
 
@@ -95,6 +107,7 @@ BEGIN
         standing.last_error := pgttl._needs_index_message(policy);
         RETURN;
     END IF;
+    standing := pgttl._with_brake(policy, standing, coalesce(sight.braked, health.braked));
     standing.took := sight.took;
     standing.due_at := sight.due_at;
     standing.retry_at := sight.retry_at;
@@ -140,9 +153,10 @@ BEGIN
 END
 $$;
 
+-- A braked policy runs too: its pass is what counts again.
 CREATE OR REPLACE FUNCTION pgttl._can_run(standing pgttl._standing)
 RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN (standing).state IN ('ok', 'failing') AND NOT (standing).locked;
+RETURN (standing).state IN ('ok', 'failing', 'braked') AND NOT (standing).locked;
 
 -- Why a batch must wait for the replicas, or NULL. Runs as the driver, since the lag is shown only
 -- to pg_read_all_stats. A limit that cannot be checked holds the work back.

@@ -48,6 +48,8 @@ BEGIN
         RETURN coalesce(pgttl._blocking_lock(policy, NULL), 'a lock on the table');
     ELSIF standing.state = 'needs_index' THEN
         RETURN 'an index';
+    ELSIF standing.state = 'braked' THEN
+        RETURN 'the brake (brake_above)';
     ELSIF standing.state NOT IN ('ok', 'failing') THEN
         RETURN NULL;
     ELSIF health.retry_at > moment OR (standing.failing_rows > 0 AND standing.work_at > moment) THEN
@@ -58,6 +60,9 @@ BEGIN
         RETURN format('run_window, which opens at %s', standing.next_deadline);
     END IF;
     RETURN coalesce(pgttl._blocking_lock(policy, standing.lockers), CASE
+        WHEN EXISTS (SELECT FROM pgttl._advisory_locks('hold') AS l WHERE l.mode = 'ExclusiveLock'
+                     AND l.objid = ANY (pgttl._ancestors(pgttl._relation(policy.home, policy.id))))
+            THEN 'a transaction that is placing a hold'
         WHEN driver IS NULL THEN 'a driver'
         WHEN pgttl._is_hidden(policy, standing) THEN 'a walk past held rows or old partitions'
         WHEN settings.max_replica_lag IS NOT NULL AND pgttl._replica_delay(settings.max_replica_lag) IS NOT NULL

@@ -1,5 +1,23 @@
 -- Applying a policy's action to some rows: all of them, or an error and none.
 
+-- Locks what changes with some locked rows: those of children and set_null, which it returns as "listed", and
+-- for a hold or for undo_for what foreign keys change too. The change then judges the holds under those locks.
+CREATE OR REPLACE FUNCTION pgttl._lock_reach(
+    context pgttl._context, leaf oid, tids tid[], OUT listed pgttl._dependents[], OUT keeping pgttl._keeping[]
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    own CONSTANT regclass := (context.target).relation;
+    changing pgttl._dependents[];
+BEGIN
+    listed := pgttl._lock_dependents(context, ARRAY[ROW(own, NULL, leaf, tids)::pgttl._dependents],
+                                     pgttl._declared_references(context.policy, own));
+    changing := CASE WHEN (context.action).follows_cascades
+        THEN pgttl._lock_dependents(context, listed, pgttl._implied_references(context.policy, own)) ELSE listed END;
+    keeping := CASE WHEN (context.settings).undo_for > '0' THEN pgttl._take_images(context, changing) END;
+END
+$$;
+
 -- Rows of one leaf table. Raises unless each row that it set out to change is changed and done with.
 -- With "range_limit", two ctids bound the rows, and that is the most that may be changed.
 -- The user's triggers and routines run in here, and are planned in the usual way.
@@ -14,6 +32,8 @@ DECLARE
     origin CONSTANT text := coalesce(current_setting('pgttl.origin', true), '');
     change pgttl._change := ROW(leaf, 0, NULL, NULL, NULL, NULL);
     dependents pgttl._change[];
+    listed pgttl._dependents[];
+    keeping pgttl._keeping[];
     before pgttl._change;
     missed bigint := 0;
     unfinished bigint := 0;
@@ -33,11 +53,15 @@ BEGIN
         RETURN ROW(NULL, 0, missed, NULL, NULL, NULL)::pgttl._attempt;
     END IF;
 
+    IF (context.policy).links IS NOT NULL OR action.follows_cascades OR (context.settings).undo_for > '0' THEN
+        SELECT * INTO listed, keeping FROM pgttl._lock_reach(context, leaf, tids);
+    END IF;
+
     statement := CASE WHEN (context.policy).links IS NULL
                       THEN coalesce(context.change_sql, pgttl._change_sql(context, leaf)) END;
     PERFORM set_config('pgttl.origin', 'ttl_expire', true);
     IF (context.policy).links IS NOT NULL THEN
-        dependents := pgttl._delete_with_dependents(context, leaf, tids);
+        dependents := pgttl._delete_with_dependents(context, leaf, tids, listed[2:]);
         change := dependents[1];
     ELSIF action.only_counts THEN
         change.settled := pgttl._row_count(statement, context.moment, leaf, tids, locators);
@@ -68,6 +92,9 @@ BEGIN
             MESSAGE = coalesce(action.unfinished_error, 'the row was still due after the policy''s action'),
             HINT = coalesce(action.unfinished_hint, 'The action must remove the row, take it out of only_when,'
                 ' or move its deadline into the future: count a new deadline from now().');
+    END IF;
+    IF keeping IS NOT NULL THEN
+        PERFORM pgttl._keep(context, keeping);
     END IF;
     IF action.reads_first THEN
         change.keys := before.keys;

@@ -23,6 +23,18 @@ BEGIN
 END
 $$;
 
+-- Dependents, and rows that were put back. They are in no total, and send no event.
+CREATE OR REPLACE FUNCTION pgttl._audit_other_changes(context pgttl._context, changes pgttl._change[], why text)
+RETURNS void LANGUAGE sql AS $$
+    INSERT INTO pgttl._own_batches
+        (part_of, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, relation, revision)
+    SELECT context.number, (context.policy).id, context.moment, clock_timestamp() - context.opened_at, sum(c.settled),
+           c.effect, why, c.key_columns, ('[' || string_agg(c.keys, ',') || ']')::json, pgttl._name(c.relation),
+           (context.policy).revision
+    FROM unnest(changes) AS c WHERE c.effect IS NOT NULL AND c.settled > 0
+    GROUP BY c.relation, c.effect, c.key_columns
+$$;
+
 -- Every batch ends here, in the transaction that made its changes.
 CREATE OR REPLACE FUNCTION pgttl._end_batch(context pgttl._context, outcome pgttl._outcome, why text)
 RETURNS void LANGUAGE plpgsql AS $$
@@ -34,20 +46,15 @@ BEGIN
     END IF;
     PERFORM set_config('pgttl.recording', 'on', true);
     INSERT INTO pgttl._own_batches
-        (batch, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, data, relation)
+        (batch, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, data, relation, revision)
     OVERRIDING SYSTEM VALUE
     SELECT context.number, policy.id, context.moment, clock_timestamp() - context.opened_at, sum(c.settled),
            policy.action, why, outcome.key_columns,
            ('[' || string_agg(c.keys, ',') || ']')::json, ('[' || string_agg(c.data, ',') || ']')::json,
-           (context.target).name
+           (context.target).name, policy.revision
     FROM unnest(outcome.changes) AS c WHERE c.effect IS NULL;
     IF policy.links IS NOT NULL THEN
-        INSERT INTO pgttl._own_batches
-            (part_of, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, relation)
-        SELECT context.number, policy.id, context.moment, clock_timestamp() - context.opened_at, sum(c.settled),
-               c.effect, why, c.key_columns, ('[' || string_agg(c.keys, ',') || ']')::json, pgttl._name(c.relation)
-        FROM unnest(outcome.changes) AS c WHERE c.effect IS NOT NULL AND c.settled > 0
-        GROUP BY c.relation, c.effect, c.key_columns;
+        PERFORM pgttl._audit_other_changes(context, outcome.changes, why);
     END IF;
     IF current_setting('wal_level') = 'logical' THEN
         PERFORM pg_logical_emit_message(true, 'pgttl', jsonb_build_object(
@@ -90,12 +97,13 @@ CREATE OR REPLACE TRIGGER on_batch AFTER INSERT ON pgttl._batches
 FOR EACH ROW WHEN (current_setting('pgttl.recording', TRUE) = 'on' AND new.part_of IS NULL)
 EXECUTE FUNCTION pgttl._on_batch();
 
--- Deletes some of the audit that is past audit_keep, and returns when to come again; NULL if
+-- Deletes some of the audit and the trash whose time is up, and returns when to come again; NULL if
 -- there is none left. It takes only what the settings give up, so anyone may call it.
 CREATE OR REPLACE FUNCTION pgttl._trim(for_policy bigint)
 RETURNS timestamptz LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    keep CONSTANT interval := (pgttl._settings_of(for_policy)).audit_keep;
+    settings CONSTANT pgttl._settings := pgttl._settings_of(for_policy);
+    keep CONSTANT interval := settings.audit_keep;
     horizon CONSTANT timestamptz := clock_timestamp() - keep;
     trimmed integer;
 BEGIN
@@ -114,8 +122,9 @@ BEGIN
                                ORDER BY old.settled_at LIMIT 200 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS trimmed = ROW_COUNT;
     -- The slack gathers neighbouring batches into one visit.
-    RETURN (SELECT CASE WHEN trimmed = 200 THEN '-infinity' ELSE
+    RETURN least(pgttl._empty_trash(for_policy, settings.undo_for), (
+            SELECT CASE WHEN trimmed = 200 THEN '-infinity' ELSE
                 greatest(min(b.settled_at), horizon) + keep + least(greatest(keep / 10, '1 s'), '1 hour') END
-            FROM pgttl._batches AS b WHERE b.policy_id = for_policy HAVING min(b.settled_at) IS NOT NULL);
+            FROM pgttl._batches AS b WHERE b.policy_id = for_policy HAVING min(b.settled_at) IS NOT NULL));
 END
 $$;

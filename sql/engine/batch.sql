@@ -1,6 +1,23 @@
 -- The three kinds of batch: picked rows, a range of blocks, and a partition. Each makes its change
 -- and returns an outcome, which pgttl._end_batch records.
 
+-- A pick that has read everything spares the brake its count, so a lone deadline is no later for it.
+CREATE OR REPLACE FUNCTION pgttl._pick_under_brake(context pgttl._context, cursor pgttl._cursor, most integer)
+RETURNS pgttl._picked LANGUAGE plpgsql AS $$
+DECLARE
+    picked CONSTANT pgttl._picked := pgttl._pick(context, cursor, most);
+BEGIN
+    IF (context.progress).braked OR ((context.settings).brake_above IS NOT NULL
+                                     AND (picked.row_count > 0 OR (context.progress).approved_rows > 0)) THEN
+        PERFORM pgttl._check_brake(context, CASE
+            WHEN picked.is_last AND cardinality(context.stretches) = 1
+                 AND num_nonnulls(cursor.mark, cursor.place, cursor.sweep_leaves[1], (context.policy).links) = 0
+            THEN picked.row_count + cardinality(context.skipped) END);
+    END IF;
+    RETURN picked;
+END
+$$;
+
 -- Most batches meet no lock and no failing row, and go twice as fast without locking first.
 CREATE OR REPLACE FUNCTION pgttl._picked_batch(context pgttl._context, cursor pgttl._cursor, most integer)
 RETURNS pgttl._outcome LANGUAGE plpgsql AS $$
@@ -15,7 +32,7 @@ DECLARE
 BEGIN
     cursor.careful := cursor.careful OR NOT (context.target).has_places OR most = 1;
     IF NOT cursor.careful THEN
-        picked := pgttl._pick(context, cursor, most);
+        picked := pgttl._pick_under_brake(context, cursor, most);
         began := clock_timestamp();
         IF picked.row_count > 0 THEN
             attempt := pgttl._make_attempt(context, picked, 1, picked.row_count);
@@ -28,7 +45,7 @@ BEGIN
         END IF;
     END IF;
     IF cursor.careful AND NOT outcome.timed_out AND outcome.settled = 0 THEN
-        picked := pgttl._pick(context, cursor, most);
+        picked := pgttl._pick_under_brake(context, cursor, most);
         began := clock_timestamp();
         outcome := pgttl._sift(context, cursor, picked);
         cursor := outcome.cursor;
@@ -86,6 +103,7 @@ BEGIN
             OR context.weight_sql IS NOT NULL THEN
         RETURN NULL;
     END IF;
+    PERFORM pgttl._check_brake(context);
     bounds.leaves := cursor.sweep_leaves;
     bounds.tids := ARRAY[cursor.sweep_tid, format('(%s,0)', end_block)::tid];
     attempt := pgttl._make_attempt(pgttl._by_range(context), bounds, 1, 2, range_limit => most);
@@ -118,14 +136,21 @@ DECLARE
     outcome pgttl._outcome := pgttl._no_outcome(context, cursor);
     oldest record;
 BEGIN
+    PERFORM pgttl._check_brake(context);
     SELECT x.*, x.member::regclass::text AS name, count(*) OVER () AS remaining INTO oldest
-    FROM pgttl._partitions(context.policy, context.target) AS x
+    FROM pgttl._free_partitions(context) AS x
     WHERE x.due_at <= context.moment AND x.locator <> ALL (context.skipped) ORDER BY x.due_at LIMIT 1;
     outcome.cursor.done := coalesce(oldest.remaining, 0) <= 1;
     IF NOT FOUND THEN
         RETURN outcome;
     END IF;
     BEGIN
+        IF (context.due).unheld IS NOT NULL THEN
+            -- This lock keeps its rows from coming under a hold, and holds up no writer of another partition.
+            PERFORM pgttl._refuse(NOT pgttl._lock_table(oldest.member, 'SHARE')
+                OR pgttl._has_held_row(context, oldest.member),
+                                  '40001', 'the partition has changed', 'Try again.');
+        END IF;
         EXECUTE pgttl._partition_sql(context, oldest.member);
         outcome.key_columns := '{partition}';
         outcome.changes := ARRAY[ROW(oldest.member, 1, to_json(oldest.name)::text,

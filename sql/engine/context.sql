@@ -18,6 +18,7 @@ BEGIN
             context.target.direct := false;
         END IF;
     END IF;
+    context.action.follows_cascades := (context.due).holds_dependents IS TRUE;
     IF (context.action).keeps_rows THEN
         context.target.self_keys := NULL;
     END IF;
@@ -50,7 +51,13 @@ BEGIN
         PERFORM pgttl._lock_bound_tables(policy);
         PERFORM pgttl._broken(policy, pgttl._binding_fault(policy));
     END IF;
+    IF lock_mode = 'ROW EXCLUSIVE' THEN
+        PERFORM pgttl._keep_holds_out(relation);
+    END IF;
     context := pgttl._make_context(policy, relation, members);
+    IF (context.due).holds IS NOT NULL THEN
+        PERFORM pgttl._check_holds(policy, (context.due).holds);
+    END IF;
     IF (busy IS NOT NULL OR (by_leaf AND in_part)) AND NOT (context.target).direct THEN
         RETURN pgttl._make_context(policy, pgttl._lock_own_table(policy, lock_mode));  -- the root needs them all
     END IF;

@@ -14,15 +14,6 @@ CREATE OR REPLACE FUNCTION pgttl._most_dependents()
 RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN 100000;
 
--- A foreign key binds a table's partitions, but not its inheritance children.
-CREATE OR REPLACE FUNCTION pgttl._keyed_rows_sql(relation regclass)
-RETURNS text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN CASE WHEN EXISTS (SELECT FROM pg_partitioned_table AS k WHERE k.partrelid = relation) THEN ''
-                ELSE 'ONLY ' END || relation::text;
-END
-$$;
-
 -- True for _pgttl_child if it is among the rows of that table which lose this column or, for NULL, go.
 CREATE OR REPLACE FUNCTION pgttl._among_sql(known pgttl._dependents[], of_table regclass, of_column text)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -36,11 +27,10 @@ END
 $$;
 
 -- Locks up to $5 of the rows that refer to the parents in $2 and $3, but for those that go already.
-CREATE OR REPLACE FUNCTION pgttl._dependents_sql(context pgttl._context, link pgttl._link, known pgttl._dependents[])
+CREATE OR REPLACE FUNCTION pgttl._dependents_sql(
+    context pgttl._context, link pgttl._reference, known pgttl._dependents[]
+)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    own CONSTANT regclass := (context.target).relation;
-    child CONSTANT regclass := pgttl._linked_table(link.child, own);
 BEGIN
     RETURN pgttl._statement(context, $sql$SELECT ARRAY(
     SELECT ROW({child_id}, {cleared}, leaf, array_agg(place))::pgttl._dependents
@@ -50,12 +40,13 @@ BEGIN
             AND {refers}{is_new}
           LIMIT $5 FOR UPDATE OF _pgttl_child) AS locked (leaf, place)
     GROUP BY leaf) AS dependents$sql$, jsonb_build_object(
-        'child_id', child::oid, 'cleared', quote_nullable(link.cleared), 'refers', pgttl._link_sql(link, own),
-        'parent', pgttl._keyed_rows_sql(pgttl._linked_table(link.parent, own)), 'child', pgttl._keyed_rows_sql(child),
+        'child_id', link.child::oid, 'cleared', quote_nullable(link.cleared), 'refers', link.refers,
+        'parent', pgttl._keyed_rows_sql(link.parent), 'child', pgttl._keyed_rows_sql(link.child),
         'is_new', (SELECT coalesce(string_agg(format(
                        ' AND (_pgttl_child.tableoid <> %s OR _pgttl_child.ctid NOT IN (SELECT unnest(%L::tid[])))',
                        d.leaf, d.tids), ''), '')
-                   FROM unnest(known) AS d WHERE d.relation = child AND d.cleared IS NULL)));
+                   FROM unnest(known) AS d WHERE d.cleared IS NULL
+                       AND link.child::oid = ANY (pgttl._ancestors(d.leaf)))));
 END
 $$;
 
@@ -76,27 +67,29 @@ BEGIN
 END
 $$;
 
--- "parents" are locked already, and come first in the result. Rows are cleared only once it is known
+-- "known" are locked already, and come first in the result. Rows are cleared only once it is known
 -- which go, since one statement cannot do both to a row. Merely costing a merge join would read the
 -- dead index entries of earlier batches.
-CREATE OR REPLACE FUNCTION pgttl._lock_dependents(context pgttl._context, parents pgttl._dependents)
+CREATE OR REPLACE FUNCTION pgttl._lock_dependents(
+    context pgttl._context, known pgttl._dependents[], followed pgttl._reference[]
+)
 RETURNS pgttl._dependents[] LANGUAGE plpgsql SET enable_mergejoin = off AS $$
 DECLARE
-    known pgttl._dependents[] := ARRAY[parents];
+    parents pgttl._dependents;
     waiting pgttl._dependents[];
     reached pgttl._dependents[];
     room integer := pgttl._most_dependents();
     clears boolean;
-    link pgttl._link;
+    link pgttl._reference;
 BEGIN
     FOREACH clears IN ARRAY ARRAY[false, true] LOOP
-        waiting := known;
+        waiting := ARRAY(SELECT d FROM unnest(known) AS d WHERE d.cleared IS NULL);
         WHILE cardinality(waiting) > 0 LOOP
             parents := waiting[1];
             waiting := waiting[2:];
             FOR link IN
-                SELECT * FROM pgttl._links(context.policy) AS l WHERE (l.cleared IS NOT NULL) = clears
-                  AND pgttl._linked_table(l.parent, (context.target).relation) = parents.relation
+                SELECT * FROM unnest(followed) AS r
+                WHERE (r.cleared IS NOT NULL) = clears AND r.parent::oid = ANY (pgttl._ancestors(parents.leaf))
             LOOP
                 SELECT x.dependents INTO reached FROM pgttl._query(pgttl._dependents_sql(context, link, known), NULL,
                     parents.leaf, parents.tids, most => room + 1) AS x (dependents pgttl._dependents[]);
@@ -143,12 +136,12 @@ BEGIN
 END
 $$;
 
--- Deletes rows that are locked and due, with their dependents. The first change is the rows' own.
-CREATE OR REPLACE FUNCTION pgttl._delete_with_dependents(context pgttl._context, leaf oid, tids tid[])
+-- Deletes rows that are locked and due, with their locked dependents. The first change is the rows' own.
+CREATE OR REPLACE FUNCTION pgttl._delete_with_dependents(
+    context pgttl._context, leaf oid, tids tid[], known pgttl._dependents[]
+)
 RETURNS pgttl._change[] LANGUAGE plpgsql AS $$
 DECLARE
-    known CONSTANT pgttl._dependents[]
-        := (pgttl._lock_dependents(context, ROW((context.target).relation, NULL, leaf, tids)))[2:];
     parts jsonb;
     done record;
 BEGIN

@@ -9,7 +9,8 @@ CREATE TYPE pgttl._sight AS (
     retry_at timestamptz,   -- the end of a failing row's back-off
     took interval,          -- reading the table
     due_estimate bigint,
-    lockers xid []          -- with the estimate: who last locked or changed the first due rows
+    lockers xid [],         -- with the estimate: who last locked or changed the first due rows
+    braked boolean          -- likewise; NULL where it cannot tell
 );
 
 -- Index-only scans are off since the visibility map would cost a third buffer.
@@ -130,7 +131,7 @@ DECLARE
 BEGIN
     IF (context.action).takes_partitions THEN
         context.target.members := NULL;
-        RETURN (SELECT count(*) FROM pgttl._partitions(context.policy, context.target) AS x
+        RETURN (SELECT count(*) FROM pgttl._free_partitions(context) AS x
                 WHERE x.due_at <= context.moment);
     ELSIF (context.policy).by_group THEN
         RETURN (pgttl._survey_groups(context, 10000)).due_estimate;
@@ -170,6 +171,9 @@ BEGIN
         sight.due_estimate := pgttl._due_estimate(context);
         sight.lockers := CASE WHEN sight.due_estimate > 0 THEN pgttl._lockers(context) END;
     END IF;
+    IF sight.due_estimate > 0 OR sight.paused IS NOT TRUE THEN
+        sight.braked := pgttl._looks_braked(context, sight.due_estimate);
+    END IF;
     RETURN sight;
 END
 $$;
@@ -189,7 +193,7 @@ BEGIN
         retry_at := coalesce((context.progress).overflow_until, began);
     END IF;
     IF (context.action).takes_partitions THEN
-        SELECT min(x.due_at) INTO sight.due_at FROM pgttl._partitions(policy, context.target) AS x
+        SELECT min(x.due_at) INTO sight.due_at FROM pgttl._free_partitions(context) AS x
         WHERE x.locator <> ALL (context.skipped);
     ELSIF policy.by_group IS NOT TRUE AND (context.due).groups.surveyed_due_at IS NOT NULL THEN
         sight := CASE WHEN (context.progress).overflow_rows = 0 THEN pgttl._earliest_of_groups(context) END;

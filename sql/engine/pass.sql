@@ -115,6 +115,9 @@ DECLARE
 BEGIN
     context.settings := pgttl._settings_of(policy.id);
     context.progress := pgttl._progress_of(policy);
+    IF (context.settings).undo_for IS NOT NULL THEN
+        context := pgttl._prepare_keeping(context);
+    END IF;
     context.weight_sql := pgttl._weigh_rows(context);
     context := pgttl._number_batch(context);
     IF start_at > clock_timestamp() THEN
@@ -133,6 +136,7 @@ BEGIN
         pass.cursor := pgttl._rewind(context, pass.cursor);
     END IF;
     context.stretch := pass.stretches[1];
+    context.stretches := pass.stretches;
     context.slice := pgttl._slice();
     context.skipped := pgttl._failing(policy, pass.began);
     context.settled_before := pass.settled;
@@ -154,6 +158,11 @@ RETURNS pgttl._progress LANGUAGE plpgsql AS $$
 DECLARE
     soon CONSTANT timestamptz := clock_timestamp() + (context.settings).retry_after;
 BEGIN
+    IF progress.approved_rows > 0 THEN  -- what is left of an approval must not outlast its backlog
+        context.progress := pgttl._progress_of(context.policy);
+        context.settled_before := 0;
+        PERFORM pgttl._check_brake(context);
+    END IF;
     PERFORM pgttl._forget_failures(context);
     progress.last_pass_at := clock_timestamp();
     IF pass.floor IS NULL AND pgttl._walks_marks(context.policy) THEN

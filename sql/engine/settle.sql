@@ -20,6 +20,10 @@ BEGIN
             MESSAGE = format('a batch of policy %L overran statement_timeout', (context.policy).name);
     END IF;
     RETURN pass.settled;
+EXCEPTION WHEN SQLSTATE 'TT002' THEN
+    PERFORM pgttl._note_braked(context.policy);
+    RAISE WARNING USING ERRCODE = '01000', MESSAGE = SQLERRM;
+    RETURN 0;
 END
 $$;
 
@@ -40,6 +44,7 @@ BEGIN
     END IF;
     context.deferred := deferred;
     settled := pgttl._settle_opened(context, fixed_now);
+    PERFORM pgttl._announce_trash(policy) WHERE settled > 0;
     PERFORM pgttl._share_lock_timeout(context.target);  -- the caller's again
     RETURN settled;
 END

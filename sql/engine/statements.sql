@@ -54,7 +54,8 @@ $$;
 -- Is there a guard to judge, and only so much time for it?
 CREATE OR REPLACE FUNCTION pgttl._is_sliced(context pgttl._context)
 RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN (context).due.guard IS NOT NULL AND (context).slice IS NOT NULL AND (context).target.has_places;
+RETURN coalesce((context).due.guard, 'false') <> 'false' AND (context).slice IS NOT NULL
+AND (context).target.has_places;
 
 -- "rows" selects its candidates in order, with {verdict} last and {eligible} in its WHERE. The verdict is
 -- true for each that comes out, or NULL once the slice is up. Rows that are not "beyond" are always
@@ -299,11 +300,4 @@ BEGIN
     context.target.picked_sql := 'tableoid = $2 AND ctid > $3[1] AND ctid < $3[2]';
     RETURN context;
 END
-$$;
-
-CREATE OR REPLACE FUNCTION pgttl._partition_sql(context pgttl._context, member oid)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT pgttl._statement(context, (context.action).statement,
-        (context.action).parts || jsonb_build_object('partition', member::regclass::text, 'parent', (
-            SELECT i.inhparent::regclass::text FROM pg_inherits AS i WHERE i.inhrelid = member)))
 $$;

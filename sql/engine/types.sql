@@ -60,7 +60,7 @@ CREATE TYPE pgttl._change AS (
     settled bigint,
     keys text,
     data text,
-    effect text,            -- delete or set_null; these two are only for dependents
+    effect text,            -- delete or set_null, for dependents; or undo
     key_columns text []
 );
 

@@ -55,7 +55,8 @@ BEGIN
         SELECT c.oid FROM pg_class AS c, pg_extension AS e
         WHERE e.extname = 'pgttl' AND c.relnamespace = 'pgttl'::regnamespace AND c.relkind IN ('r', 'S')
           AND starts_with(c.relname, '_')
-          AND c.relname NOT IN ('_migrations', '_installed', '_levels', '_drivers', '_requests', '_alarm')
+          AND c.relname NOT IN ('_migrations', '_installed', '_levels', '_drivers', '_requests', '_alarm',
+                                '_hold_stamp')
     LOOP
         PERFORM pg_extension_config_dump(relation, '');
     END LOOP;

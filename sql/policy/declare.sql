@@ -16,7 +16,7 @@ BEGIN
     PERFORM pgttl._require_level('owner', 'declare policies');
     PERFORM pgttl._check_table(relation);
     PERFORM pgttl._check_readable(relation);
-    policy.row_name := (SELECT c.relname FROM pg_class AS c WHERE c.oid = relation);
+    policy.row_name := coalesce(policy.row_name, (SELECT c.relname FROM pg_class AS c WHERE c.oid = relation));
     PERFORM pgttl._refuse(given -> 'replace' = 'true' AND policy.name IS NULL AND policy.only_when IS NOT NULL, '22023',
         'replace with only_when needs a name, or it could replace the policy for the whole table',
         format('Pass name => %L to replace that one, or another name to add a policy.', policy.row_name));

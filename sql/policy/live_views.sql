@@ -34,6 +34,7 @@ BEGIN
             PERFORM pgttl._broken(
                 policy, coalesce(pgttl._column_fault(policy, relation), pgttl._binding_fault(policy)));
             due := pgttl._rules_of(pgttl._bound(policy), now_sql);
+            PERFORM pgttl._broken(policy, pgttl._hold_fault(hold)) FROM unnest(due.holds) AS hold;
             not_due := format('CASE WHEN %s THEN %s ELSE true END', due.lapsed, CASE WHEN due.guard IS NULL THEN 'false'
                 ELSE format('(SELECT NOT (%s) FROM (SELECT _pgttl_row.*) AS %I)', due.guard, policy.row_name) END);
             IF skip_broken THEN

@@ -56,6 +56,7 @@ BEGIN
     PERFORM pgttl._make_runner(policy);
     PERFORM pgttl._make_gate(policy.id) WHERE policy.wake = 'notify';
     policy.trigger_hash := pgttl._attach_triggers(context);
+    policy.undoable := pgttl._why_not_undoable(context) IS NULL;
     policy.generated_by := pgttl._build();
     PERFORM pgttl._store(policy);
 END
@@ -98,7 +99,9 @@ DECLARE
 BEGIN
     PERFORM pgttl._refuse(earlier.id IS DISTINCT FROM policy.id AND policy.id IS NOT NULL, '40001',
                           format('policy %L was dropped meanwhile', policy.name), 'Try again.');
-    policy.revision := coalesce(earlier.revision + 1, 1);
+    -- A name that is used again goes on counting, so that with a revision it names one definition.
+    policy.revision := (SELECT coalesce(max(p.revision), 0) + 1 FROM pgttl._seen_policies AS p
+        WHERE p.name = policy.name);
     policy.paused_until := greatest(policy.paused_until, earlier.paused_until);
     policy.paused_at := earlier.paused_at;
     policy.index_tags := earlier.index_tags;

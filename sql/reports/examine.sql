@@ -1,10 +1,5 @@
 -- The checks of pgttl.doctor that need the policy's own rights.
 
-CREATE OR REPLACE FUNCTION pgttl._finding(severity text, finding text, problem text, remedy text)
-RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
-    SELECT jsonb_build_object('severity', severity, 'finding', finding, 'problem', problem, 'remedy', remedy)
-$$;
-
 CREATE OR REPLACE FUNCTION pgttl._examine_indexes(context pgttl._context)
 RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
 DECLARE
@@ -175,6 +170,7 @@ BEGIN
         UNION ALL SELECT pgttl._examine_time_levels(policy, context.target) WHERE (context.action).takes_partitions
         UNION ALL SELECT pgttl._examine_periods(context)
                   WHERE policy.periods IS NOT NULL AND (context.target).has_places
+        UNION ALL SELECT pgttl._examine_mistakes(context, both_ways => false)
         UNION ALL SELECT pgttl._examine_coverage(context) WHERE with_values));
 END
 $$;

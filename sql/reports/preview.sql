@@ -4,12 +4,17 @@ CREATE OR REPLACE FUNCTION pgttl._count_rows(context pgttl._context)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     groups CONSTANT pgttl._groups := (context.due).groups;
+    free text := coalesce((context.due).unheld, 'true');
 BEGIN
     context.moment := clock_timestamp();
     IF (context.action).takes_partitions THEN
-        context.due.lapsed := format('tableoid = ANY (%L::oid[])', ARRAY(
-            SELECT x.member FROM pgttl._partitions(context.policy, context.target) AS c, pgttl._tree(c.member) AS x
-            WHERE c.due_at <= context.moment));
+        -- Held are the rows of a held partition, and the old rows of a default one.
+        free := pgttl._in_free_partitions_sql(context);
+        context.due.unheld := NULL;
+        context.due.lapsed := format('%s OR (%s AND tableoid = ANY (%L::oid[]))',
+            pgttl._in_free_partitions_sql(context), (context.due).lapsed,
+            ARRAY(SELECT t.member FROM pg_partitioned_table AS k, pgttl._tree(k.partdefid) AS t
+                  WHERE k.partrelid = ANY (pgttl._time_levels(context.policy, context.target))));
     END IF;
     RETURN (
         SELECT to_jsonb(x) || jsonb_build_object('cascades',
@@ -22,7 +27,7 @@ BEGIN
                          CASE WHEN {lapsed} THEN {group_due_at} END,
                          ({due_at} < 'infinity') IS NOT TRUE
                   FROM {from} WHERE {scope}) AS x (free, due_at, never)$sql$, jsonb_build_object(
-            'ripe', coalesce(groups.surveyed, 'true'), 'unheld', coalesce((context.due).unheld, 'true'),
+            'ripe', coalesce(groups.surveyed, 'true'), 'unheld', free,
             'group_due_at', coalesce(groups.surveyed_due_at, pgttl._due_at_sql(context.due, (context.due).mark)))
         ), context.moment) AS x (due bigint, held bigint, in_scope bigint, no_deadline bigint, oldest_due timestamptz));
 END

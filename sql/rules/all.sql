@@ -31,11 +31,18 @@ BEGIN
         due := pgttl._add_periods(due, policy, now_sql);
         due := pgttl._add_keep_last(due, policy);
     END IF;
+    IF pgttl._has_holds() THEN
+        due := pgttl._add_held(due, policy, now_sql);
+    END IF;
     due.recheck := due.lapsed;
     due.row_guard := pgttl._both(due.ripe, due.unheld);
     due.groups.surveyed := pgttl._both(pgttl._both((due.groups).counted, (due.groups).surveyed), due.ripe);
     due.ripe := pgttl._both(due.ripe, pgttl._before_edges_sql(due.groups));
     due.guard := pgttl._both(due.ripe, due.unheld);
+    IF due.unheld = 'false' THEN  -- the planner then reads nothing
+        due.row_guard := 'false';
+        due.guard := 'false';
+    END IF;
     RETURN due;
 END
 $$;

@@ -52,7 +52,7 @@ BEGIN
     terms := pgttl._terms(policy, 'order', 'key');
     edge := format('SELECT %s FROM %s AS _pgttl_newer WHERE %s ORDER BY %s OFFSET %s LIMIT 1',
         pgttl._each_term(terms, '{sql} AS {name}'),
-        coalesce(pgttl._name(pgttl._relation(policy.home, policy.id)), policy.table_name), groups.members,
+        pgttl._name(pgttl._table_of(policy)), groups.members,
         pgttl._each_term(terms, '{sql}{newest_first}'), policy.keep_last - 1);
     -- The edge of the only group is found once for a statement, and not for each row.
     edge := format(CASE groups.columns

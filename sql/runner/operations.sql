@@ -98,6 +98,9 @@ BEGIN
     EXCEPTION WHEN OTHERS OR assert_failure THEN
         IF pgttl._is_conflict(SQLSTATE) THEN
             RETURN pgttl._give_way(pass);
+        ELSIF SQLSTATE = 'TT002' THEN
+            PERFORM pgttl._note_braked(policy);
+            RETURN pgttl._give_up(pass, SQLERRM);
         END IF;
         GET STACKED DIAGNOSTICS problem = PG_EXCEPTION_HINT;
         problem := pgttl._storable_error(policy, SQLSTATE, SQLERRM, problem);
@@ -134,6 +137,10 @@ BEGIN
             RETURN pgttl._examine(policy, with_values => operation = 'advise');
         WHEN 'index' THEN
             RETURN to_jsonb(pgttl._index_statements(pgttl._open(policy, 'ACCESS SHARE'), online => true));
+        WHEN 'approve' THEN
+            RETURN to_jsonb(pgttl._approve(pgttl._open(policy, 'ACCESS SHARE')));
+        WHEN 'undo' THEN
+            RETURN pgttl._undo_batch(policy, (arguments -> 'batch')::bigint);
         WHEN 'retry' THEN
             PERFORM pgttl._retry_now(policy.id);
         WHEN 'overrun' THEN

@@ -143,9 +143,10 @@ BEGIN
          'Declare the policy with wake => ''poll''.'),
         ((context.policy).index = 'none', 'the heap sweep of index => ''none''',
          'Declare the policy with an index.'),
-        ((context.due).unheld IS NOT NULL, 'the row locks that make "unless" safe',
+        ((context.due).unheld <> 'false' OR (context.policy).unless IS NOT NULL,
+         'the row locks that make "unless", and a hold with a condition, safe',
          'Keep the hold in a column of the table, and use only_when.'),
-        ((context.due).row_guard IS NOT NULL OR (context.policy).keep_last IS NOT NULL,
+        (num_nonnulls((context.policy).due_when, (context.policy).keep_last) > 0,
          'the row locks that make due_when and keep_last safe', 'Keep a deadline in a column of the table.'),
         ((context.policy).periods IS NOT NULL AND ((context.policy).terms @> jsonb_build_array(jsonb_build_object(
             'kind', 'per', 'sql', pgttl._distribution_column((context.target).relation)))) IS NOT TRUE,

@@ -41,15 +41,23 @@ LANGUAGE sql STABLE AS $$
     FROM pg_constraint AS k WHERE k.conrelid = child AND k.contype = 'f' AND k.conparentid = 0
 $$;
 
--- The foreign key's own test that _pgttl_child refers to _pgttl_parent; NULL if the key is gone.
+-- A foreign key's own test that _pgttl_child refers to _pgttl_parent.
+CREATE OR REPLACE FUNCTION pgttl._refers_sql(columns text[], parent_columns text[], operators oid[])
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT string_agg(format('_pgttl_parent.%I OPERATOR(%s.%s) _pgttl_child.%I', c.parent,
+                                     o.oprnamespace::regnamespace, o.oprname, c.child), ' AND ')
+            FROM unnest(columns, parent_columns, operators) AS c (child, parent, operator_id)
+            JOIN pg_operator AS o ON o.oid = c.operator_id);
+END
+$$;
+
+-- That test for a link; NULL if its key is gone.
 CREATE OR REPLACE FUNCTION pgttl._link_sql(link pgttl._link, own regclass)
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
-        SELECT (SELECT string_agg(format('_pgttl_parent.%I OPERATOR(%s.%s) _pgttl_child.%I', c.parent,
-                                         o.oprnamespace::regnamespace, o.oprname, c.child), ' AND ')
-                FROM unnest(k.columns, k.parent_columns, k.operators) AS c (child, parent, operator_id)
-                JOIN pg_operator AS o ON o.oid = c.operator_id)
+        SELECT pgttl._refers_sql(k.columns, k.parent_columns, k.operators)
         FROM pgttl._foreign_keys(pgttl._linked_table(link.child, own)) AS k
         WHERE k.parent = pgttl._linked_table(link.parent, own) AND (link.cleared IS NOT NULL OR NOT k.outlives)
           AND k.columns = link.columns AND k.parent_columns = link.parent_columns

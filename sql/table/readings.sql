@@ -149,7 +149,7 @@ DECLARE
     words CONSTANT text[] := '{now,today,tomorrow,yesterday}'::text[];
     rendered text;
 BEGIN
-    IF label NOT IN ('unless', 'changes', 'due_when', 'periods')
+    IF label NOT IN ('unless', 'changes', 'due_when', 'periods', 'condition')
             OR written !~* '''(now|today|tomorrow|yesterday)''' THEN
         RETURN pgttl._read(policy, relation, label, written, path);
     END IF;

@@ -11,6 +11,27 @@ RETURNS TABLE (member oid, parent oid, depth integer) LANGUAGE sql STABLE ROWS 5
     SELECT * FROM tree
 $$;
 
+-- A table, and all that it is a partition or an inheritance child of.
+CREATE OR REPLACE FUNCTION pgttl._ancestors(relation oid)
+RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(WITH RECURSIVE above (member) AS (
+                     SELECT relation UNION SELECT i.inhparent
+                     FROM above JOIN pg_inherits AS i ON i.inhrelid = above.member)
+                 TABLE above);
+END
+$$;
+
+-- Could a change to these columns take a row to another partition?
+CREATE OR REPLACE FUNCTION pgttl._moves_rows(relation regclass, columns text[])
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (
+        SELECT FROM pgttl._tree(relation) AS x
+        JOIN pg_partitioned_table AS k ON k.partrelid = x.member
+        JOIN pg_attribute AS a ON a.attrelid = k.partrelid
+        WHERE a.attname = ANY (columns) AND (a.attnum = ANY (k.partattrs) OR k.partexprs IS NOT NULL))
+$$;
+
 -- The partitioned tables of a tree. It visits no leaf, of which there may be thousands.
 CREATE OR REPLACE FUNCTION pgttl._forks(relation regclass)
 RETURNS SETOF oid LANGUAGE sql STABLE ROWS 5 AS $$

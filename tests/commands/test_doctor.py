@@ -8,7 +8,7 @@ def test_doctor_names_an_unindexed_foreign_key(db):
     db("CREATE TABLE child (n int, id int REFERENCES t)")
     db.declare()
     db(db.findings()["unindexed_foreign_key"].remedy)
-    assert set(db.findings()) == {"no_driver"}
+    assert set(db.findings()) == {"no_driver", "blocking_key"}
 
 
 def test_doctor_names_an_index_that_the_planner_passes_over(db):

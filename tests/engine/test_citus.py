@@ -193,3 +193,23 @@ def test_a_period_per_tenant(db, spread):
     assert db.findings() == {}
     with refused("is a Citus table", hint="distribution column"):
         db.declare(**rule | {"per": "id"}, name="other")
+
+
+def test_the_brake_and_a_hold_on_the_whole_table(db):
+    db.table(due=1200, later=100)
+    db(f"SELECT {SPREAD['distributed']}")
+    db.configure(None, brake_above="25%", undo_for="1 day")
+    db.declare()
+    assert "1,200 of the 1,300 rows" in db.notices[-1]
+    assert (db.run(), db.status().state) == (0, "braked")
+    db("SELECT pgttl.approve('t')")
+    db("SELECT pgttl.hold('h', 't')")
+    assert (db.run(), db.status().state) == (0, "ok")
+    assert db.one("""SELECT pgttl.expire_now('t', '{"id": 1}', 'why')""") == "held"
+    with refused("is a Citus table", hint="whole table"):
+        db("SELECT pgttl.hold('some', 't', 'id = 1')")
+    with refused("cannot be undone"):
+        db.configure(undo_for="1 day")
+    db("SELECT pgttl.release_hold('h')")
+    db("SELECT pgttl.approve('t')")
+    assert db.run() == 1200

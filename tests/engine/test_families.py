@@ -21,6 +21,7 @@ def threads(db, count, length, rule=""):
 def test_threads_go_in_one_pass_and_few_batches(db, rule):
     threads(db, 2000, 10, rule)
     db.declare()
+    db.notices.clear()
     assert db.run() == 20_000
     assert db.audited() == list(range(1, 20_001))
     assert db.count("pgttl.batches") < 60

@@ -61,7 +61,7 @@ def test_odd_names_stay_names(db, name, action):
     assert db.one(query, name, name + "!", name) == "settled"
     audit = db.rows("SELECT policy, key, reason FROM pgttl.audit ORDER BY batch")
     assert audit == [(name, {name + "!": 1}, "ttl"), (name, {name + "!": 2}, name)]
-    assert set(db.findings()) <= {"no_driver"}
+    assert set(db.findings()) <= {"no_driver", "guard_bypassed"}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ from tests.support.machine import ROOT, need
 CHECK = """SELECT f.proname, c.lineno, c.level, c.message
     FROM pg_proc f JOIN pg_language l ON l.oid = f.prolang AND l.lanname = 'plpgsql',
     plpgsql_check_function_tb(f.oid, CASE f.prorettype WHEN 'trigger'::regtype
-        THEN CASE WHEN f.proname ~ '^wake_' THEN 't'::regclass ELSE 'pgttl._batches' END
+        THEN CASE WHEN f.proname ~ '^wake_' THEN 't'::regclass
+                  WHEN f.proname = '_notify' THEN 't'::regclass
+                  ELSE (SELECT min(tgrelid) FROM pg_trigger WHERE tgfoid = f.oid) END
         ELSE 0 END, fatal_errors => false) c
     WHERE f.pronamespace::regnamespace::text LIKE 'pgttl%'
       AND c.message !~ 'composite OUT variable .* is not single argument'  -- which is legal"""

@@ -86,7 +86,8 @@ def test_every_rule_is_compiled_and_applied():
     helpers = {"all", "notches", "partitions"}
     rules = {path[6:-4] for path in CODE if path.startswith("rules/")} - helpers
     for hook in ("compile", "add"):
-        assert set(re.findall(rf":= pgttl\._{hook}_(\w+)\(", CODE["rules/all.sql"])) == rules
+        called = set(re.findall(rf":= pgttl\._{hook}_(\w+)\(", CODE["rules/all.sql"]))
+        assert called == (rules - {"held"} if hook == "compile" else rules)  # it has no argument
 
 
 def add_file(sources, path, after, code):

@@ -19,7 +19,8 @@ ROUTINES = """SELECT proname AS name, prokind AS kind, prosrc AS body, prosqlbod
 PINS_ITSELF = (
     r"\s*(DECLARE\s+(\w+ (boolean|integer|bigint|pg(_catalog|ttl)\.\w+)(\[\])?;\s+)+)?BEGIN\s+"
     r"(COMMIT;\s+SET TRANSACTION [A-Z ]+;\s+)?"
-    r"(SET LOCAL search_path = pg_catalog, pg_temp|CALL pgttl\._first_transaction\(\));"
+    r"(SET LOCAL search_path = pg_catalog, pg_temp"
+    r"|CALL pgttl\._first_transaction\(('[^']*',?\s*)*\));"
 )
 
 

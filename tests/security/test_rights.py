@@ -251,6 +251,12 @@ def test_every_grant_is_listed_even_under_default_privileges(bare):
         "_droppable_policies": "SELECT UPDATE",
         "_own_batches": "INSERT SELECT",
         "_batches_batch_seq": "USAGE",
+        "_holds_id_seq": "USAGE",
+        "_own_history": "INSERT",
+        "_own_holds": "INSERT",
+        "_releasable_holds": "DELETE SELECT",
+        "_own_trash": "DELETE INSERT SELECT UPDATE",
+        **dict.fromkeys(["_holds_in_force", "holds", "trash", "history"], "SELECT"),
         "_allowed_requests": "INSERT SELECT",
         "_claimable_events": "DELETE SELECT UPDATE",
     }
@@ -259,6 +265,9 @@ def test_every_grant_is_listed_even_under_default_privileges(bare):
     assert greedy.column(closed) == [
         "_make_home",
         "_on_batch",
+        "_on_hold",
+        "_on_policy",
+        "_on_setting",
         "_set_alarm",
         "_set_gate",
         "_uninstall",
@@ -274,7 +283,8 @@ def test_every_security_definer_routine_is_listed_and_pins_its_path(db, alice):
         FROM pg_proc WHERE prosecdef AND pronamespace::regnamespace::text LIKE 'pgttl%'"""
     definers = """_clear_home _driver _inherit_settings _make_gate _make_home _notify _on_batch
         _set_gate _set_alarm _take_request _trim _lock_events _first_available _send_functions
-        _correct_waits _stray_grants _is_led _make_waker _drop_wakers run_1"""
+        _correct_waits _stray_grants _is_led _make_waker _drop_wakers run_1
+        _on_policy _on_setting _on_hold _has_never_run _check_holds_are_seen _clear_hold"""
     expected = dict.fromkeys(definers.split(), "search_path=pg_catalog, pg_temp")
     assert dict(db.rows(query)) == expected
 

@@ -1,0 +1,72 @@
+-- Changing some of a policy's arguments, and keeping the rest.
+
+-- "named" has every argument, with NULL for those that stay. The policy keeps its search_path, and the name
+-- by which its expressions know the row, so that those which stay mean what they did.
+CREATE OR REPLACE FUNCTION pgttl._alter(policy text, named jsonb, reset text[], confirm boolean)
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    changes CONSTANT jsonb := jsonb_strip_nulls(named);
+    stored pgttl._policies;
+    relation regclass;
+    given jsonb;
+    drastic text;
+BEGIN
+    PERFORM pg_advisory_xact_lock(pgttl._lock_class('name'), hashtext(policy));
+    stored := pgttl._find(policy, 'own');
+    relation := pgttl._relation(stored.home, stored.id);
+    PERFORM pgttl._broken(stored, format('its table %s was dropped', stored.table_name)) WHERE relation IS NULL;
+    PERFORM pgttl._check_choice('reset', name, ARRAY(SELECT jsonb_object_keys(named))) FROM unnest(reset) AS name;
+    PERFORM pgttl._refuse(changes ?| reset, '22023', 'an argument is both given and reset', 'Leave it out of one.');
+    given := pgttl._definition(stored) || jsonb_build_object('archive_to', pgttl._name(pgttl._archive(stored)));
+    given := given - 'relation' - coalesce(reset, '{}');
+    IF changes ->> 'action' <> stored.action OR 'action' = ANY (reset) THEN
+        given := given - coalesce((pgttl._action_named(stored.action)).argument, '');
+    END IF;
+    given := given || changes || jsonb_build_object('name', stored.name, 'row_name', stored.row_name, 'replace', true);
+    IF confirm IS NOT TRUE THEN
+        drastic := pgttl._declare(relation, given, stored.search_path, rehearse => true,
+            reports => false) ->> 'drastic';
+        PERFORM pgttl._refuse(drastic IS NOT NULL, '55000', format('this change to policy %L %s', policy, drastic),
+                              'If that is meant, pass confirm => true. Nothing was changed.');
+    END IF;
+    RETURN pgttl._declare(relation, given, stored.search_path, rehearse => false) ->> 'policy';
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl.alter_policy(
+    policy text,
+    deadline text DEFAULT NULL,
+    after interval DEFAULT NULL,
+    only_when text DEFAULT NULL,
+    unless text DEFAULT NULL,
+    action text DEFAULT NULL,
+    changes text DEFAULT NULL,
+    archive_to regclass DEFAULT NULL,
+    routine text DEFAULT NULL,
+    time_zone text DEFAULT NULL,
+    epoch_unit text DEFAULT NULL,
+    audit text DEFAULT NULL,
+    capture text[] DEFAULT NULL,
+    wake text DEFAULT NULL,
+    index text DEFAULT NULL,
+    per text DEFAULT NULL,
+    periods text DEFAULT NULL,
+    keep_last bigint DEFAULT NULL,
+    order_by text DEFAULT NULL,
+    due_when text DEFAULT NULL,
+    children text[] DEFAULT NULL,
+    set_null text[] DEFAULT NULL,
+    reset text[] DEFAULT NULL,
+    confirm boolean DEFAULT FALSE
+)
+RETURNS text LANGUAGE sql AS $$
+    SELECT pgttl._alter(policy, jsonb_build_object(
+        'deadline', deadline, 'after', after, 'only_when', only_when, 'unless', unless, 'action', action,
+        'changes', changes, 'archive_to', pgttl._name(archive_to), 'routine', routine, 'time_zone', time_zone,
+        'epoch_unit', epoch_unit, 'audit', audit, 'capture', capture, 'wake', wake, 'index', index, 'per', per,
+        'periods', periods, 'keep_last', keep_last, 'order_by', order_by, 'due_when', due_when,
+        'children', children, 'set_null', set_null), reset, confirm)
+$$;
+
+COMMENT ON FUNCTION pgttl.alter_policy IS
+'Changes the arguments that it is given, and takes away those in reset. A drastic change needs confirm.';

@@ -1,0 +1,138 @@
+-- Stopping a mistake, and taking one back. The order of the views' columns is public.
+-- sqlfluff:exclude_rules:ST06
+
+CREATE OR REPLACE FUNCTION pgttl.approve(policy text)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    stored CONSTANT pgttl._policies := pgttl._find(policy, 'own');
+    approved CONSTANT bigint := pgttl._call(stored, 'approve', '{}', 'own')::bigint;
+BEGIN
+    PERFORM pgttl._announce(stored.id);
+    RETURN approved;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.approve IS 'Lets the rows that are due now through the brake. Returns how many they are.';
+
+CREATE OR REPLACE FUNCTION pgttl.hold(
+    name text, relation regclass, condition text DEFAULT NULL, reason text DEFAULT NULL, duration interval DEFAULT NULL
+)
+RETURNS text LANGUAGE sql
+RETURN pgttl._place_hold(name, relation, condition, reason, duration, pgttl._current_path());
+
+COMMENT ON FUNCTION pgttl.hold IS
+'Keeps every policy from changing the rows of a table that meet the condition, or any row. Returns its name.';
+
+CREATE OR REPLACE FUNCTION pgttl.release_hold(name text)
+RETURNS void LANGUAGE sql AS $$
+    SELECT pgttl._refuse(NOT pgttl._release_hold(name), '42704',
+        format('there is no hold %L that role %I may release', left(name, 200), current_user),
+        'pgttl.holds lists them. Use the role that placed it, or the table''s owner with the level owner.')
+$$;
+
+COMMENT ON FUNCTION pgttl.release_hold IS 'Ends a hold.';
+
+CREATE OR REPLACE VIEW pgttl.holds AS
+SELECT
+    h.name,
+    h.relation,
+    h.definition ->> 'unless' AS condition,
+    h.reason,
+    h.placed_at,
+    h.placed_by,
+    nullif(h.held_until, 'infinity') AS held_until
+FROM pgttl._holds_in_force AS h
+WHERE h.name IS NOT NULL;
+
+COMMENT ON VIEW pgttl.holds IS 'The holds that are in force.';
+
+CREATE OR REPLACE VIEW pgttl.trash WITH (security_barrier) AS
+SELECT
+    p.name AS policy,
+    pgttl._list(t.table_name, '%I', '.') AS relation,
+    t.batch,
+    sum(t.row_count) AS row_count,
+    t.settled_at,
+    x.kept_until
+FROM pgttl._trash AS t
+INNER JOIN pgttl._own_policies AS p ON t.policy_id = p.id
+INNER JOIN pgttl._settings_in_force AS s ON p.id = s.policy_id
+CROSS JOIN least(t.kept_until, pgttl.plus(t.settled_at, s.undo_for)) AS x (kept_until)
+WHERE x.kept_until > clock_timestamp()
+GROUP BY p.name, t.table_name, t.batch, t.settled_at, x.kept_until;
+
+COMMENT ON VIEW pgttl.trash IS 'What can still be undone: a row per batch and table.';
+
+CREATE OR REPLACE VIEW pgttl.history WITH (security_barrier) AS
+SELECT
+    h.changed_at,
+    h.changed_by,
+    p.name AS policy,
+    h.change,
+    h.detail,
+    h.revision
+FROM pgttl._history AS h
+LEFT JOIN pgttl._policies AS p ON h.policy_id = p.id
+WHERE
+    pgttl._may_watch(coalesce(p.home, h.home))
+    OR (coalesce(p.home, h.home) IS NULL AND pgttl._has_level('owner'));
+
+COMMENT ON VIEW pgttl.history IS 'Every declaration, setting, pause, hold, approval and undo. It is never trimmed.';
+
+-- Pauses the policy. Returns the batches to undo, newest first.
+CREATE OR REPLACE FUNCTION pgttl._begin_undo(policy text, since timestamptz, until timestamptz)
+RETURNS bigint[] LANGUAGE plpgsql SET timezone = 'UTC' AS $$
+DECLARE
+    stored CONSTANT pgttl._policies := pgttl._find(policy, 'own');
+    batches bigint[];
+BEGIN
+    PERFORM pgttl._refuse(since > until, '22023', 'since is later than until', 'Swap them.');
+    PERFORM pgttl.pause(policy);
+    batches := ARRAY(
+        SELECT DISTINCT t.batch FROM pgttl.trash AS t
+        WHERE t.policy = stored.name
+          AND t.settled_at BETWEEN coalesce(since, '-infinity') AND coalesce(until, 'infinity')
+        ORDER BY 1 DESC);
+    PERFORM pgttl._note_change(stored, 'undo',
+                               jsonb_build_object('since', since, 'until', until, 'batches', cardinality(batches)));
+    IF batches = '{}' THEN
+        RAISE WARNING 'policy % is paused, but has nothing to undo', quote_literal(policy)
+            USING HINT = 'Rows are kept only while undo_for is set. pgttl.trash lists them.';
+    END IF;
+    RETURN batches;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._undo_one(policy text, batch bigint)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    result CONSTANT jsonb := pgttl._call(pgttl._find(policy, 'own'), 'undo', jsonb_build_object('batch', batch), 'own');
+    failed jsonb;
+BEGIN
+    FOR failed IN SELECT jsonb_array_elements(result -> 'failed') LOOP
+        RAISE WARNING '% rows of % in batch % could not go back, and stay kept: %',
+            failed ->> 'rows', failed ->> 'relation', batch, failed ->> 'error';
+    END LOOP;
+    RETURN (result -> 'restored')::bigint;
+END
+$$;
+
+CREATE OR REPLACE PROCEDURE pgttl.undo(
+    policy text, since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL, INOUT restored bigint DEFAULT NULL
+)
+LANGUAGE plpgsql AS $$
+DECLARE
+    batch bigint;
+BEGIN
+    CALL pgttl._first_transaction('pgttl.undo commits each batch, so it cannot be called inside a transaction',
+                                  'CALL it by itself with autocommit on.');
+    restored := 0;
+    FOREACH batch IN ARRAY pgttl._begin_undo(policy, since, until) LOOP
+        CALL pgttl._new_transaction();
+        restored := restored + pgttl._undo_one(policy, batch);
+    END LOOP;
+END
+$$;
+
+COMMENT ON PROCEDURE pgttl.undo IS
+'Pauses a policy, and puts back the rows that undo_for has kept, with a commit per batch. Needs autocommit.';

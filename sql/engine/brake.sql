@@ -1,0 +1,219 @@
+-- The brake: no batch runs while more rows are due than brake_above and an approval allow together.
+-- It counts after a batch's pick, so whatever made the picked rows due has been counted. TT002 is its error.
+
+-- Estimated from about 300 blocks of each, the same ones every time.
+CREATE OR REPLACE FUNCTION pgttl._row_estimate(relation regclass)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    members CONSTANT oid[] := ARRAY(SELECT t.member FROM pgttl._tree(relation) AS t);
+    percent CONSTANT numeric := least(100, 3e4 / greatest(pgttl._blocks(members), 1));
+    counted bigint;
+BEGIN
+    IF cardinality(members) > 1000 THEN  -- more than it may be able to lock
+        RETURN (SELECT sum(greatest(c.reltuples, 0)) FROM pg_class AS c
+            WHERE c.oid = ANY (members) AND c.relkind = 'r');
+    END IF;
+    EXECUTE format('SELECT count(*) FROM %s TABLESAMPLE SYSTEM (%s) REPEATABLE (0)', relation, percent) INTO counted;
+    RETURN counted * 100 / percent;
+END
+$$;
+
+-- The least that the setting can come to, which for a number of rows is that.
+CREATE OR REPLACE FUNCTION pgttl._least_brake(brake_above text)
+RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN right(brake_above, 1) = '%' THEN 1000 ELSE brake_above::bigint END;
+
+CREATE OR REPLACE FUNCTION pgttl._brake_limit(context pgttl._context, brake_above text)
+RETURNS bigint LANGUAGE sql AS $$
+    SELECT greatest(pgttl._least_brake(brake_above), floor(sum(pgttl._row_estimate(member) * x.share)))::bigint
+    FROM unnest((context.target).relation::oid || pgttl._child_tables(context.policy)) AS member,
+         LATERAL (SELECT rtrim(brake_above, ' %')::numeric / 100) AS x (share)
+    WHERE right(brake_above, 1) = '%'
+$$;
+
+-- Counts up to "most" of the rows that "seed" selects by tableoid and ctid, with their listed children.
+CREATE OR REPLACE FUNCTION pgttl._count_with_children(context pgttl._context, seed text, most bigint, tids tid[])
+RETURNS bigint LANGUAGE plpgsql SET enable_bitmapscan = off SET max_parallel_workers_per_gather = 0 AS $$
+DECLARE
+    followed CONSTANT pgttl._reference[] := ARRAY(
+        SELECT r FROM unnest(pgttl._declared_references(context.policy, (context.target).relation)) AS r
+        WHERE r.cleared IS NULL);
+BEGIN
+    RETURN (SELECT x.counted FROM pgttl._query(format('SELECT count(*) FROM (%s LIMIT %s) AS counted', CASE
+        WHEN followed = '{}' THEN seed
+            ELSE pgttl._reach_sql(seed, followed, NULL) || ' SELECT FROM _pgttl_reach' END, most
+    ), context.moment, tids => tids) AS x (counted bigint));
+END
+$$;
+
+-- The due rows of one stretch, up to "most". A guard that raises on some row is left out.
+CREATE OR REPLACE FUNCTION pgttl._count_stretch(context pgttl._context, most bigint)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    counted bigint := 0;
+    cursor pgttl._cursor;
+    picked pgttl._picked;
+    member oid;
+BEGIN
+    IF (context.action).takes_partitions THEN
+        FOR member IN SELECT x.member FROM pgttl._free_partitions(context) AS x WHERE x.due_at <= context.moment LOOP
+            EXIT WHEN counted >= most;
+            counted := counted + pgttl._count_with_children(
+                context, format('SELECT FROM %s', member::regclass), most - counted, NULL);
+        END LOOP;
+    ELSIF (context.policy).by_group THEN
+        WHILE counted < most AND picked.is_last IS NOT TRUE LOOP
+            picked := pgttl._read_groups(context, cursor, least(most - counted, 100000)::integer, looks => false);
+            cursor.place := picked.next_place;
+            counted := counted + CASE WHEN (context.policy).links IS NULL THEN picked.row_count
+                ELSE pgttl._count_with_children(context, format(
+                    'SELECT * FROM ROWS FROM (unnest(%L::oid[]), unnest($3))', picked.leaves), most - counted,
+                        picked.tids) END;
+        END LOOP;
+    ELSE
+        counted := pgttl._count_with_children(context, pgttl._statement(
+            context, 'SELECT {place} FROM {from} WHERE {lapsed}{within} AND {free}'), most, NULL);
+    END IF;
+    RETURN counted;
+EXCEPTION WHEN OTHERS THEN
+    IF (context.due).guard IS NULL OR NOT pgttl._is_about_a_value(SQLSTATE) THEN
+        RAISE;
+    END IF;
+    RETURN pgttl._count_stretch(pgttl._without_guard(context), most);
+END
+$$;
+
+-- The due rows of the stretches, or for NULL of the whole table, up to "most".
+CREATE OR REPLACE FUNCTION pgttl._backlog(context pgttl._context, stretches int8range[], most bigint)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    counted bigint := 0;
+BEGIN
+    context.skipped := NULL;
+    context.slice := NULL;
+    IF NOT pgttl._walks_marks(context.policy) THEN
+        context.target.members := NULL;
+        RETURN pgttl._count_stretch(context, most);
+    END IF;
+    -- A stretch can be listed more than once, and its breaks do not matter here.
+    FOR context.stretch IN
+        SELECT part FROM unnest((SELECT range_agg(s) FROM unnest(coalesce(stretches, '{"(,)"}')) AS s)) AS whole,
+                         unnest(pgttl._cut(context.policy, whole,
+                             pgttl._gate_value(context.policy, context.moment))) AS part
+    LOOP
+        BEGIN
+            counted := counted + pgttl._count_stretch(context, most - counted);
+            RAISE SQLSTATE 'TT000';  -- lets go of these partitions' locks
+        EXCEPTION WHEN SQLSTATE 'TT000' THEN
+            EXIT WHEN counted >= most;
+        END;
+    END LOOP;
+    RETURN counted;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._approved_rows(progress pgttl._progress)
+RETURNS bigint LANGUAGE sql
+RETURN CASE WHEN (progress).approved_until > clock_timestamp() THEN (progress).approved_rows ELSE 0 END;
+
+CREATE OR REPLACE FUNCTION pgttl._brake_message(policy pgttl._policies)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('the brake has stopped policy %L: more rows are due at once than brake_above allows (%s).'
+                  ' Read pgttl.preview, and then undo the cause, or SELECT pgttl.approve(%1$L)',
+                  policy.name, (pgttl._settings_of(policy.id)).brake_above)
+$$;
+
+-- Raises TT002 if the batch must not run. "known" is how many rows are due, if its pick has shown that.
+-- Within a pass, a costly count gets a tenth of the time. An approval shrinks with its backlog, and ends with it.
+CREATE OR REPLACE FUNCTION pgttl._check_brake(context pgttl._context, known bigint DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    began CONSTANT timestamptz := clock_timestamp();
+    brake_above CONSTANT text := (context.settings).brake_above;
+    approved CONSTANT bigint := pgttl._approved_rows(context.progress);
+    is_calm CONSTANT boolean := approved = 0 AND (context.progress).braked IS NOT TRUE;
+    stretches CONSTANT int8range[] := CASE WHEN is_calm THEN context.stretches END;
+    allowed bigint := pgttl._least_brake(brake_above);
+    counted bigint;
+BEGIN
+    IF (is_calm AND (brake_above IS NULL OR known <= allowed))
+            OR (context.settled_before > 0 AND (context.progress).counted_until > began) THEN
+        RETURN;
+    ELSIF brake_above IS NOT NULL THEN
+        counted := CASE WHEN is_calm AND right(brake_above, 1) = '%'
+            THEN pgttl._backlog(context, stretches, allowed + 1) END;
+        IF (counted <= allowed) IS NOT TRUE THEN
+            allowed := pgttl._brake_limit(context, brake_above);
+            counted := pgttl._backlog(context, stretches, allowed + approved + 1);
+        END IF;
+        IF counted > allowed + approved THEN
+            RAISE SQLSTATE 'TT002' USING MESSAGE = pgttl._brake_message(context.policy);
+        END IF;
+    END IF;
+    PERFORM FROM pgttl._own_progress AS g WHERE g.policy_id = (context.policy).id FOR UPDATE SKIP LOCKED;
+    IF FOUND THEN
+        UPDATE pgttl._own_progress AS g
+        SET braked = false,
+            counted_until = CASE WHEN counted > 10000 OR clock_timestamp() > began + interval '100 ms'
+                                 THEN began + 10 * (clock_timestamp() - began) END,
+            approved_rows = CASE WHEN counted > allowed THEN least(approved, counted) ELSE 0 END,
+            approved_until = began + interval '1 week'
+        WHERE g.policy_id = (context.policy).id
+          -- else it has just been approved
+          AND g.approved_until IS NOT DISTINCT FROM (context.progress).approved_until;
+    END IF;
+END
+$$;
+
+-- The policy counts again after retry_after, which is how the brake lifts by itself.
+CREATE OR REPLACE FUNCTION pgttl._note_braked(policy pgttl._policies)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM pgttl._own_progress AS g WHERE g.policy_id = policy.id FOR UPDATE SKIP LOCKED;
+    IF FOUND THEN
+        UPDATE pgttl._own_progress AS g
+        SET braked = true, counted_until = NULL, approved_rows = 0,
+            retry_at = clock_timestamp() + (pgttl._settings_of(policy.id)).retry_after
+        WHERE g.policy_id = policy.id;
+    END IF;
+END
+$$;
+
+-- What a look's estimate says of the brake: NULL where only a count could tell.
+CREATE OR REPLACE FUNCTION pgttl._looks_braked(context pgttl._context, estimate bigint)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    brake_above CONSTANT text := (pgttl._settings_of((context.policy).id)).brake_above;
+    approved CONSTANT bigint := pgttl._approved_rows(pgttl._progress_of(context.policy));
+    -- Above 10,000 it is from a sample, which knows no guard.
+    surely CONSTANT bigint := greatest(
+        least(estimate, 10000), CASE WHEN (context.due).guard IS NULL THEN estimate / 2 END);
+BEGIN
+    IF brake_above IS NULL THEN
+        RETURN false;
+    ELSIF surely > pgttl._least_brake(brake_above) + approved THEN
+        IF surely > pgttl._brake_limit(context, brake_above) + approved THEN
+            RETURN true;
+        END IF;
+    END IF;
+    RETURN CASE WHEN context.stretch = '(,)' AND (estimate = 0 OR (estimate < 10000 AND (context.due).guard IS NULL
+        AND (context.policy).links IS NULL AND NOT (context.action).takes_partitions)) THEN false END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._approve(context pgttl._context)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    policy CONSTANT pgttl._policies := context.policy;
+    counted bigint;
+BEGIN
+    PERFORM pgttl._refuse(pgttl._needs_index(context), '55000', pgttl._needs_index_message(policy), 'Build it first.');
+    counted := pgttl._backlog(context, NULL, 1000000000000000);
+    PERFORM pgttl._retry_now(policy.id);
+    UPDATE pgttl._own_progress AS g
+    SET braked = false, approved_rows = counted, approved_until = clock_timestamp() + interval '1 week'
+    WHERE g.policy_id = policy.id;
+    PERFORM pgttl._note_change(policy, 'approve', jsonb_build_object('rows', counted));
+    RETURN counted;
+END
+$$;

@@ -1,0 +1,182 @@
+-- Keeping rows for undo. A row's image is the text of an array with each value as its type prints it, which
+-- every type can read back exactly. Generated columns are left out, and made again.
+
+-- Rows that are about to change, with their images.
+CREATE TYPE pgttl._keeping AS (
+    leaf oid,
+    tids tid [],
+    kept pgttl._trash
+);
+
+-- A cast to text may differ from what the type prints, and IS NULL is true for a composite of NULLs.
+CREATE OR REPLACE FUNCTION pgttl._printed_sql(value_sql text)
+RETURNS text LANGUAGE sql IMMUTABLE
+RETURN 'CASE num_nulls(' || value_sql || ') WHEN 0 THEN concat(' || value_sql || ') COLLATE "C" END';
+
+CREATE OR REPLACE FUNCTION pgttl._image_sql(columns text[])
+RETURNS text LANGUAGE sql STABLE
+RETURN 'ARRAY[' || pgttl._list(columns, pgttl._printed_sql('_pgttl_row.%1$I')) || ']::text[]';
+
+CREATE OR REPLACE FUNCTION pgttl._kept_columns(relation regclass)
+RETURNS TABLE (name text, number smallint, type_name text, base_type text) LANGUAGE sql STABLE AS $$
+    SELECT a.attname::text, a.attnum, format_type(a.atttypid, a.atttypmod),
+        format_type(pgttl._base_type(a.atttypid), -1)
+    FROM pg_attribute AS a
+    WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = '' ORDER BY a.attnum
+$$;
+
+-- Why the policy's changes could not be taken back, or NULL.
+CREATE OR REPLACE FUNCTION pgttl._why_not_undoable(context pgttl._context)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    policy CONSTANT pgttl._policies := context.policy;
+    own CONSTANT regclass := (context.target).relation;
+BEGIN
+    IF NOT (context.action).can_be_undone THEN
+        RETURN format('the action %L cannot be undone', policy.action);
+    ELSIF NOT (context.target).has_places THEN
+        RETURN 'rows of a Citus table cannot be kept';
+    ELSIF (context.action).keeps_rows THEN
+        RETURN CASE WHEN pgttl._moves_rows(own, policy.assigned_columns)
+                    THEN 'its changes may move a row to another partition' END;
+    END IF;
+    RETURN (SELECT format('its deletes reach %s, in which role %I cannot read, lock and insert every row', r.child,
+        current_user)
+            FROM unnest(pgttl._implied_references(policy, own)) AS r
+            WHERE row_security_active(r.child) OR NOT (has_table_privilege(r.child, 'SELECT')
+                AND has_table_privilege(r.child, 'UPDATE') AND has_table_privilege(r.child, 'INSERT')) LIMIT 1);
+END
+$$;
+
+-- With undo_for, rows are read once they are locked, and it must be known just which of them will change.
+CREATE OR REPLACE FUNCTION pgttl._prepare_keeping(context pgttl._context)
+RETURNS pgttl._context LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (context.settings).undo_for > '0' THEN
+        PERFORM pgttl._broken(context.policy, 'undo_for is set, but ' || pgttl._why_not_undoable(context));
+        context.action.holds_rows := true;
+        context.action.locks_first := true;
+        context.action.reads_first := (context.action).reads_first OR (context.due).guard IS NOT NULL
+            OR (context.target).has_triggers;
+        context.action.follows_cascades := NOT (context.action).keeps_rows;
+    END IF;
+    RETURN context;
+END
+$$;
+
+-- In the order of "tids", with NULL for a row that is not there. "place_sql" gives each row's ctid from _pgttl_tid.
+CREATE OR REPLACE FUNCTION pgttl._images(leaf oid, tids tid[], columns text[], place_sql text)
+RETURNS text[] LANGUAGE plpgsql SET lc_monetary = 'C' SET enable_seqscan = off AS $$
+DECLARE
+    images text[];
+BEGIN
+    EXECUTE format('SELECT ARRAY(SELECT (SELECT %s::text FROM ONLY %s AS _pgttl_row WHERE ctid = _pgttl_place)'
+                   ' FROM (SELECT %s FROM unnest($1) AS _pgttl_tid OFFSET 0) AS places (_pgttl_place))',
+                   pgttl._image_sql(columns), leaf::regclass, place_sql) INTO images USING tids;
+    RETURN images;
+END
+$$;
+
+-- "changing" are locked, and begin with the policy's own rows. A row that is cleared and also deleted is kept once.
+CREATE OR REPLACE FUNCTION pgttl._take_images(context pgttl._context, changing pgttl._dependents[])
+RETURNS pgttl._keeping[] LANGUAGE plpgsql AS $$
+DECLARE
+    own CONSTANT regclass := (context.target).relation;
+    keeping pgttl._keeping[];
+    part record;
+    kept pgttl._trash;
+BEGIN
+    FOR part IN
+        SELECT d.leaf, d.cleared IS NOT NULL AS is_cleared, min(d.relation) AS relation, CASE
+            WHEN d.cleared IS NOT NULL THEN ARRAY(
+                SELECT unnest(c.tids) FROM unnest(changing) AS c WHERE c.leaf = d.leaf AND c.cleared IS NOT NULL EXCEPT
+                SELECT unnest(c.tids) FROM unnest(changing) AS c WHERE c.leaf = d.leaf AND c.cleared IS NULL)
+            ELSE min(d.tids) END AS tids
+        FROM unnest(changing) AS d GROUP BY d.leaf, d.cleared IS NOT NULL
+    LOOP
+        CONTINUE WHEN part.tids = '{}';
+        -- A partition's rows go back through its root, and an inheritance child's, with their own columns, to it.
+        kept.table_id := CASE WHEN pg_partition_root(part.leaf) IS NULL THEN part.leaf ELSE part.relation END;
+        kept.table_name := pgttl._name_parts(kept.table_id);
+        kept.is_own := own::oid = ANY (pgttl._ancestors(part.leaf));
+        kept.is_update := part.is_cleared OR (context.action).keeps_rows;
+        kept.archive := CASE WHEN NOT kept.is_update THEN pgttl._name_parts(pgttl._archive(context.policy)) END;
+        SELECT array_agg(c.name), array_agg(c.number), array_agg(c.type_name)
+        INTO kept.column_names, kept.column_numbers, kept.column_types FROM pgttl._kept_columns(kept.table_id) AS c;
+        kept.images := pgttl._images(part.leaf, part.tids, kept.column_names, '_pgttl_tid');
+        keeping := keeping || ROW(part.leaf, part.tids, kept)::pgttl._keeping;
+    END LOOP;
+    RETURN keeping;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._put_in_trash(kept pgttl._trash)
+RETURNS void LANGUAGE sql AS $$
+    INSERT INTO pgttl._own_trash (
+        policy_id, batch, settled_at, kept_until, table_name, table_id, is_own, is_update, archive,
+        column_names, column_numbers, column_types, row_count, images, error)
+    VALUES (kept.policy_id, kept.batch, kept.settled_at, kept.kept_until, kept.table_name, kept.table_id, kept.is_own,
+            kept.is_update, kept.archive, kept.column_names, kept.column_numbers, kept.column_types,
+            cardinality(kept.images), kept.images, kept.error)
+$$;
+
+-- After the change. An updated row gets its new values too, by which undo tells whether it was written since.
+CREATE OR REPLACE FUNCTION pgttl._keep(context pgttl._context, keeping pgttl._keeping[])
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    part pgttl._keeping;
+    kept pgttl._trash;
+BEGIN
+    FOREACH part IN ARRAY coalesce(keeping, '{}') LOOP
+        kept := part.kept;
+        IF kept.is_update THEN
+            kept.images := ARRAY(
+                SELECT CASE WHEN x.now IS NOT NULL THEN (x.was::text[] || x.now::text[])::text END
+                FROM unnest(kept.images, pgttl._images(part.leaf, part.tids, kept.column_names,
+                            format('currtid2(%L, _pgttl_tid)', part.leaf::regclass))) AS x (was, now));
+            PERFORM pgttl._refuse(array_position(kept.images, NULL) IS NOT NULL, '27000',
+                'a changed row was deleted or left its partition, which could not be undone', 'Reset undo_for.');
+        END IF;
+        kept.policy_id := (context.policy).id;
+        kept.batch := context.number;
+        kept.settled_at := context.moment;
+        kept.kept_until := pgttl.plus(context.moment, (context.settings).undo_for);
+        PERFORM pgttl._put_in_trash(kept);
+    END LOOP;
+END
+$$;
+
+-- After a batch of the application's own: a supervisor that knows of no kept row would sleep past their time.
+CREATE OR REPLACE FUNCTION pgttl._announce_trash(policy pgttl._policies)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgttl._announce(policy.id) FROM (
+        SELECT t.batch FROM pgttl._own_trash AS t WHERE t.policy_id = policy.id ORDER BY t.batch LIMIT 1) AS oldest
+    WHERE oldest.batch = currval('pgttl._batches_batch_seq');
+END
+$$;
+
+-- Erases some of the rows whose time is up, and returns when to come again. Only the installer's rights do.
+CREATE OR REPLACE FUNCTION pgttl._empty_trash(for_policy bigint, undo_for interval)
+RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    moment CONSTANT timestamptz := clock_timestamp();
+    -- The first to end by their own time, and the first by the setting, which may have been shortened.
+    candidates CONSTANT bigint[] := ARRAY(
+        (SELECT t.id FROM pgttl._trash AS t WHERE t.policy_id = for_policy ORDER BY t.kept_until LIMIT 10) UNION
+        (SELECT t.id FROM pgttl._trash AS t WHERE t.policy_id = for_policy ORDER BY t.batch LIMIT 10));
+BEGIN
+    IF candidates = '{}' THEN
+        RETURN NULL;
+    END IF;
+    DELETE FROM pgttl._trash AS t WHERE t.id = ANY (ARRAY(
+        SELECT old.id FROM pgttl._trash AS old
+        WHERE old.id = ANY (candidates) AND least(old.kept_until, pgttl.plus(old.settled_at, undo_for)) <= moment
+        FOR UPDATE SKIP LOCKED));
+    IF FOUND THEN
+        RETURN '-infinity'::timestamptz;
+    END IF;
+    RETURN (SELECT greatest(min(least(t.kept_until, pgttl.plus(t.settled_at, undo_for))), moment + interval '1 s')
+            FROM pgttl._trash AS t WHERE t.id = ANY (candidates));
+END
+$$;

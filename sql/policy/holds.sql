@@ -1,0 +1,103 @@
+-- Placing and releasing holds.
+
+-- Its condition is checked and bound as a policy's "unless" is.
+CREATE OR REPLACE FUNCTION pgttl._compile_hold(relation regclass, condition text, path text)
+RETURNS pgttl._policies LANGUAGE plpgsql AS $$
+DECLARE
+    rule pgttl._policies;
+    draft pgttl._draft;
+    reading pgttl._reading;
+BEGIN
+    rule.home := pgttl._make_home(current_user);
+    rule.row_name := (pgttl._name_parts(relation))[2];
+    rule.search_path := path;
+    rule.unless := condition;
+    PERFORM pgttl._check_condition(path, 'condition', condition, format('%s AS %I', relation, rule.row_name));
+    reading := pgttl._bind(rule, relation, 'condition', condition, path);
+    rule.unless_sql := reading.rendered;
+    draft.policy := rule;
+    draft.relation := relation;
+    rule := pgttl._finish_draft(pgttl._take_reading(draft, reading));
+    rule.used_types := pgttl._column_types(relation, rule.used_columns);
+    RETURN rule;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._show_held_rows(relation regclass)
+RETURNS void LANGUAGE sql STRICT AS $$
+    SELECT pgttl._refresh_live_views(t.member)
+    FROM pgttl._upstream(relation) AS root, pgttl._tree(root) AS t WHERE pgttl._anchored_ids(t.member) <> '{}';
+    SELECT pgttl._announce(0);
+$$;
+
+-- It drops the anchors of a hold that is gone, so anyone may call it.
+CREATE OR REPLACE FUNCTION pgttl._clear_hold(home text, hold_id bigint)
+RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+    SELECT pgttl._drop_anchors(home, -hold_id)
+    WHERE hold_id > 0 AND home IN (SELECT h.home FROM pgttl._homes AS h)
+      AND NOT EXISTS (SELECT FROM pgttl._holds AS h WHERE h.id = hold_id)
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._release_hold(hold_name text)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    relation CONSTANT regclass := (SELECT h.relation FROM pgttl._holds_in_force AS h WHERE h.name = hold_name);
+    released record;
+BEGIN
+    PERFORM pgttl._allow_ddl();
+    DELETE FROM pgttl._releasable_holds AS h WHERE h.name = hold_name RETURNING h.home, h.id INTO released;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM pgttl._clear_hold(released.home, released.id);
+    PERFORM pgttl._show_held_rows(relation);
+    RETURN true;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgttl._place_hold(
+    hold_name text, relation regclass, condition text, why text, duration interval, path text
+)
+RETURNS text LANGUAGE plpgsql SET row_security = off AS $$
+DECLARE
+    rule pgttl._policies;
+    hold_id bigint;
+BEGIN
+    PERFORM pgttl._require_level('owner', 'place holds');
+    PERFORM pgttl._check_name('hold', hold_name);
+    PERFORM pgttl._check_table(relation);
+    PERFORM pgttl._refuse(x.wrong, x.code, x.problem, x.fix) FROM (VALUES
+        (duration <= '0', '22023', format('a hold cannot last %L', duration),
+         'Pass a positive duration, or none to hold until pgttl.release_hold.'),
+        (octet_length(condition) > 8192, '54000', 'condition is longer than 8,192 bytes', 'Put the list in a table.'),
+        (octet_length(why) > 1000, '54000', 'reason is longer than 1,000 bytes', 'Shorten it.'),
+        (condition IS NOT NULL AND pgttl._is_distributed(relation), '55000',
+         format('%s is a Citus table, which does not allow the row locks that a condition needs', relation),
+         'Hold the whole table.')
+    ) AS x (wrong, code, problem, fix);
+    PERFORM pgttl._release_hold(h.name) FROM pgttl._releasable_holds AS h
+    WHERE h.name = hold_name AND h.held_until <= clock_timestamp();
+
+    PERFORM pgttl._allow_ddl();
+    -- The anchors need this lock. Taken first, it keeps no batch waiting while it waits for a vacuum.
+    PERFORM pgttl._refuse(NOT pgttl._lock_table(relation, CASE WHEN pgttl._is_distributed(relation)
+        THEN 'ACCESS SHARE' ELSE 'SHARE UPDATE EXCLUSIVE' END, alone => true
+    ), '40001', 'the table was renamed or dropped meanwhile', 'Try again.');
+    PERFORM pg_advisory_xact_lock(pgttl._lock_class('hold'), root::integer) FROM pgttl._upstream(relation) AS root;
+    rule := pgttl._compile_hold(relation, condition, path);
+    hold_id := nextval('pgttl._holds_id_seq');
+    rule.id := -hold_id;
+    PERFORM pgttl._anchor(rule, relation);
+    rule.bindings := pgttl._tie_bindings(rule);
+    PERFORM set_config('pgttl.recording', 'on', true);
+    INSERT INTO pgttl._own_holds (id, name, home, table_name, definition, reason, held_until) OVERRIDING SYSTEM VALUE
+    VALUES (hold_id, hold_name, rule.home, pgttl._name_parts(relation), jsonb_strip_nulls(to_jsonb(rule)), why,
+            coalesce(pgttl.plus(clock_timestamp(), duration), 'infinity'));
+    PERFORM pgttl._show_held_rows(relation);
+    RETURN hold_name;
+EXCEPTION WHEN unique_violation THEN
+    PERFORM pgttl._refuse(true, '42710', format('there is a hold %L already', hold_name),
+                          'Pass another name. To change a hold, place the new one and then release the old.');
+    RETURN NULL;
+END
+$$;
