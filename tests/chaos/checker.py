@@ -27,7 +27,7 @@ def _check_children_and_partitions(db, broken):
             broken["early"].append(name)
 
 
-def check(db, writers, delivered):
+def check(db, writers, holders, delivered):
     """Returns the broken promises, each with the rows that show it, and the number of rows."""
     committed = set(db.column("SELECT token FROM commits"))
     history = defaultdict(list)
@@ -73,6 +73,9 @@ def check(db, writers, delivered):
             broken["event lost or invented"].append(row)
     if db.count("documents WHERE id < 0") != BALLAST:
         broken["cancelled or held, and lost"].append("old documents")
+    for holder in holders:
+        if holder.lost or not holder.watched:
+            broken["lost under a hold"] = holder.lost
     if strays := (times_audited.keys() | present | delivered) - history.keys():
         broken["never written"] = list(strays)
     if errors := [error for writer in writers for error in writer.errors]:

@@ -13,6 +13,7 @@ import psycopg
 from pgttl import Consumer
 from pgttl._connection import connect, value
 from tests.chaos.checker import check
+from tests.chaos.holder import Holder
 from tests.chaos.writers import SCHEMA, TABLES, Writer
 from tests.support.db import Db
 from tests.support.installing import install
@@ -136,7 +137,7 @@ class Chaos:
             ):
                 conn.execute("CALL pgttl.cron_tick()")
 
-    def run(self, count, *, seconds=0, patience=30):
+    def run(self, count, *, seconds=0, patience=30, holds=True):
         """Returns the broken promises, how many rows were written, and the faults by kind."""
         stop, delivered = threading.Event(), set()
         writers = [Writer(self._seed * 10 + n, self.db.dsn, stop) for n in range(6)]
@@ -144,7 +145,8 @@ class Chaos:
             self.db.dsn, "all", lambda event: delivered.add((event.policy, event.key.get("id"))),
             lease=timedelta(seconds=2),
         )  # fmt: skip
-        threads = [*writers, threading.Thread(target=self._tick, args=[stop])]
+        holders = [Holder(self.db.dsn, stop)] if holds else []
+        threads = [*writers, *holders, threading.Thread(target=self._tick, args=[stop])]
         consuming = threading.Thread(target=consumer.run)
         plan = [*FAULTS, *self._dice.choices(list(FAULTS), list(FAULTS.values()), k=count)][:count]
         self._dice.shuffle(plan)
@@ -170,4 +172,4 @@ class Chaos:
             stop.set()
             consumer.stop()
             consuming.join()
-        return *check(self.db.session(), writers, delivered), Counter(plan)
+        return *check(self.db.session(), writers, holders, delivered), Counter(plan)

@@ -17,6 +17,7 @@ BROKEN = {
         "CASE WHEN policy.after = '0' THEN '$1 + ''200 ms'''",
     ),
     "cancelled or held, and lost": ("'(%s) IS FALSE'", "'(%s) IS NOT NULL'"),
+    "lost under a hold": ("IF pgttl._has_holds() THEN", "IF false THEN"),
     "forgotten": ("    RETURN led;\nEXCEPTION", "    RETURN false;\nEXCEPTION"),
     "not one audit row": ("IF outcome.settled = 0 THEN\n", "IF outcome.settled <= 1 THEN\n"),
     "event lost or invented": ("NEW.keys, NEW.data) AS r;", "NEW.keys, NEW.data) AS r LIMIT 1;"),
@@ -44,5 +45,6 @@ def test_the_checker_catches_a_broken_build(stack, tmp_path, promise):
     assert Sources(root).checksum() != Sources().checksum()
     chaos = Chaos(stack, 1, cron=False, sources=Sources(root))
     chaos.wait_until_led()
-    broken, _, _ = chaos.run(0, seconds=4, patience=2)
-    assert promise in broken
+    # Placing a hold wakes the supervisor, which would hide that no write does.
+    broken, _, _ = chaos.run(0, seconds=4, patience=2, holds=promise != "forgotten")
+    assert broken.get(promise)

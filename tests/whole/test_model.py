@@ -56,6 +56,7 @@ TENANTS = st.lists(st.tuples(st.integers(0, 1), PERIODS), min_size=1, max_size=3
 class Machine(RuleBasedStateMachine):
     def __init__(self, db):
         super().__init__()
+        self.holds = {}
         self.db, self.rows, self.policies, self.paused, self.audit = db, {}, {}, set(), []
 
     @initialize(
@@ -84,6 +85,7 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         self.db("SELECT pgttl.drop_policy(policy) FROM pgttl.policies")
+        self.db("SELECT pgttl.release_hold(name) FROM pgttl.holds")
         self.db("DROP TABLE IF EXISTS t, kept, tenants, lines CASCADE")
 
     def counted(self, policy):
@@ -94,6 +96,10 @@ class Machine(RuleBasedStateMachine):
             if policy["scope"] in (None, row["state"]) and (policy["order_by"] or at is not None):
                 places[key] = -key if policy["order_by"] else (at, key * self.keyed)
         return places
+
+    def is_held(self, key, deletes):
+        tables = {"t"} | ({"lines"} if deletes and self.linked else set())
+        return any(table in tables and key % step == 0 for table, step in self.holds.items())
 
     def due_at(self, name, key):
         policy, row = self.policies[name], self.rows[key]
@@ -109,6 +115,7 @@ class Machine(RuleBasedStateMachine):
             not policy["periods"] or (own and Period() not in own),
             len(newer) >= (policy["keep_last"] or 0),
             not policy["due_when"] or row["state"] == "a",
+            not self.is_held(key, deletes=policy["action"] != "update"),
         ]
         periods = [policy["after"], *own * policy["periods"]]
         return max(period.after(instant) for period in periods) if instant and all(agree) else None
@@ -137,6 +144,15 @@ class Machine(RuleBasedStateMachine):
             )
             self.db("INSERT INTO lines SELECT %s WHERE %s", key, self.linked)
         self.rows[key] = row
+
+    @rule(table=st.sampled_from(["t", "lines"]), step=st.sampled_from([1, 2, 3]))
+    def hold_or_release(self, table, step):
+        if self.holds.pop(table, None):
+            self.db("SELECT pgttl.release_hold(%s)", table)
+        else:
+            condition = f"id % {step} = 0" if step > 1 else None
+            self.db("SELECT pgttl.hold(%s, %s, %s)", table, table, condition)
+            self.holds[table] = step
 
     @rule(tenants=TENANTS)
     def set_periods(self, tenants):
