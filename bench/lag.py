@@ -15,7 +15,7 @@ _SINCE = """SELECT max(query_start) FROM pg_stat_activity
     WHERE application_name = 'pgttl' AND pid <> ALL (%s)"""
 
 
-def _timers(name: str, *, policy: bool = True) -> str:
+def timers(name: str, *, policy: bool = True) -> str:
     script = f"""
         CREATE TABLE {name} (
             id serial PRIMARY KEY, expires_at timestamptz, status text DEFAULT 'open');
@@ -25,7 +25,7 @@ def _timers(name: str, *, policy: bool = True) -> str:
     return script
 
 
-def _schedule(conn: Connection, name: str, offsets: list[float]) -> None:
+def schedule(conn: Connection, name: str, offsets: list[float]) -> None:
     conn.execute(f"TRUNCATE {name}")
     conn.execute(
         f"INSERT INTO {name} (expires_at) SELECT now() + unnest(%s::float8[]) * interval '1 s'",
@@ -33,7 +33,7 @@ def _schedule(conn: Connection, name: str, offsets: list[float]) -> None:
     )
 
 
-def _lags(conn: Connection, name: str, where: str = "true") -> list[float]:
+def lags(conn: Connection, name: str, where: str = "true") -> list[float]:
     time.sleep(
         float(value(conn, f"SELECT pgttl._seconds_until(max(expires_at)) FROM {name}")) + 0.1
     )
@@ -41,11 +41,11 @@ def _lags(conn: Connection, name: str, where: str = "true") -> list[float]:
     query = f"""
         SELECT array_agg(date_part('epoch', pg_xact_commit_timestamp(xmin) - expires_at) * 1000)
         FROM {name} WHERE {where}"""
-    lags: list[float] = value(conn, query)
-    return lags
+    found: list[float] = value(conn, query)
+    return found
 
 
-def _lone(seed: int, count: int) -> list[float]:
+def lone_offsets(seed: int, count: int) -> list[float]:
     dice = random.Random(seed)
     return [0.5 + 0.25 * n + dice.uniform(0, 0.1) for n in range(count)]
 
@@ -62,7 +62,7 @@ def lone(lab: Lab) -> Iterator[Result]:
     got: dict[str, list[list[float]]] = {"timers": [], "polled": []}
     stop = threading.Event()
     with (
-        lab.database(_timers("timers") + _timers("polled", policy=False)) as conn,
+        lab.database(timers("timers") + timers("polled", policy=False)) as conn,
         Supervisor(conn),
     ):
         poller = threading.Thread(target=_poll, args=(conn.info.dsn, stop))
@@ -70,40 +70,40 @@ def lone(lab: Lab) -> Iterator[Result]:
         try:
             for seed in range(lab.rounds):
                 for name in got:
-                    _schedule(conn, name, _lone(seed, 40))
+                    schedule(conn, name, lone_offsets(seed, 40))
                 for name, rounds in got.items():
-                    rounds.append(_lags(conn, name))
+                    rounds.append(lags(conn, name))
         finally:
             stop.set()
             poller.join()
     lab.plots["lag"] = {
-        title: [lag for lags in got[name] for lag in lags]
+        title: [lag for found in got[name] for lag in found]
         for title, name in (("pgttl", "timers"), ("a poller at 1 s", "polled"))
     }
     for title, share, target in (("median", 0.5, 100), ("p95", 0.95, 50)):
-        ours, theirs = ([percentile(lags, share) for lags in rounds] for rounds in got.values())
+        ours, theirs = ([percentile(found, share) for found in rounds] for rounds in got.values())
         work = f"Lag of lone deadlines, {title}"
         yield versus(work, ours, "a poller at 1 s", theirs, "ms", lower_by=target)
 
 
 def busy(lab: Lab) -> Iterator[Result]:
     stream, beside = [], []
-    with lab.database(_timers("timers")) as conn, Supervisor(conn):
+    with lab.database(timers("timers")) as conn, Supervisor(conn):
         for _ in range(lab.rounds):
-            _schedule(conn, "timers", [0.5 + n / 1000 for n in range(4000)])
-            stream.append(percentile(_lags(conn, "timers"), 0.99))
+            schedule(conn, "timers", [0.5 + n / 1000 for n in range(4000)])
+            stream.append(percentile(lags(conn, "timers"), 0.99))
     work = "Lag at 1,000 deadlines a second, p99"
     yield versus(work, stream, "min_interval", _MIN_INTERVAL_MS, "ms", at_most=2)
 
     during = """expires_at BETWEEN (SELECT min(settled_at) FROM pgttl.batches WHERE policy = 't')
         AND (SELECT max(settled_at) FROM pgttl.batches WHERE policy = 't')"""
-    script = backlog.table(lab.rows(3_000_000), scattered=True) + ";" + _timers("timers")
+    script = backlog.table(lab.rows(3_000_000), scattered=True) + ";" + timers("timers")
     with lab.template(script) as template:
         for _ in range(lab.rounds):
             with lab.database(template=template) as conn, Supervisor(conn):
-                _schedule(conn, "timers", [n / 200 for n in range(1000)])
+                schedule(conn, "timers", [n / 200 for n in range(1000)])
                 backlog.declare(conn)
-                beside.append(percentile(_lags(conn, "timers", during), 0.99))
+                beside.append(percentile(lags(conn, "timers", during), 0.99))
     work = "Lag while another policy drains a backlog, p99"
     yield versus(work, beside, "min_interval", _MIN_INTERVAL_MS, "ms", at_most=2)
 
@@ -114,9 +114,9 @@ def many_policies(lab: Lab) -> Iterator[Result]:
         WHERE schemaname = 'public' AND seq_scan + idx_scan > 0"""
     medians: dict[int, list[float]] = {}
     for policies in (1, count):
-        with lab.database(_timers("timers")) as conn, lab.admin(conn) as admin:
+        with lab.database(timers("timers")) as conn, lab.admin(conn) as admin:
             for n in range(policies - 1):
-                conn.execute(_timers(f"other{n}"))
+                conn.execute(timers(f"other{n}"))
             conn.close()
             with connect(lab.server.dsn(admin.info.dbname, "app")) as conn, Supervisor(conn):
                 _settle_down(admin, conn)
@@ -124,8 +124,8 @@ def many_policies(lab: Lab) -> Iterator[Result]:
                 admin.execute("SELECT pg_stat_reset()")
                 medians[policies] = []
                 for seed in range(lab.rounds):
-                    _schedule(conn, "timers", _lone(seed, 10))
-                    medians[policies].append(percentile(_lags(conn, "timers"), 0.5))
+                    schedule(conn, "timers", lone_offsets(seed, 10))
+                    medians[policies].append(percentile(lags(conn, "timers"), 0.5))
                 touched = value(admin, scans)
     work = f"Lag with {count:,} policies, median"
     yield versus(work, medians[count], "one policy", medians[1], "ms")
@@ -141,7 +141,7 @@ def _settle_down(admin: Connection, *conns: Connection) -> list[int]:
 
 
 def idle(lab: Lab) -> Iterator[Result]:
-    script = _timers("timers") + "INSERT INTO timers (expires_at) VALUES (now() + interval '1 day')"
+    script = timers("timers") + "INSERT INTO timers (expires_at) VALUES (now() + interval '1 day')"
     seconds, count = max(60 * lab.scale, 2), max(lab.rows(50), 2)
     with ExitStack() as stack:
         template = stack.enter_context(lab.template(script))

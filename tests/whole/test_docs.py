@@ -98,3 +98,14 @@ def test_the_readme_takes_a_newcomer_to_an_expired_row(db, tmp_path):
           CREATE TABLE old_deliveries (LIKE deliveries); CREATE TABLE holds (id int)""")
     db(more)
     assert db.column("SELECT state FROM pgttl.status") == ["ok"] * 3
+
+
+def test_the_safety_page_loses_no_row(db, tmp_path):
+    db("""CREATE TABLE orders AS SELECT n AS id, n % 10 AS customer_id,
+        now() - (n % 2 * 7) * interval '1 year' AS closed_at FROM generate_series(1, 4000) n;
+        ALTER TABLE orders ADD PRIMARY KEY (id)""")
+    (script := tmp_path / "page.sql").write_text("".join(blocks("safety.md", "sql")))
+    printed = db.tool("psql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-f", script, db.dsn).splitlines()
+    assert printed.count("1600") == 3  # approved, settled and restored
+    assert sum('"after": "6 years"' in line for line in printed) > 1600
+    assert (db.run(), db.count("orders")) == (0, 4000)
