@@ -151,7 +151,7 @@ def main() -> None:
     lines, failed = [], False
     with Server({"fsync": "off", "autovacuum": "off"}) as server:
         conn = connect(server.new_database("bench"))
-        _installer.install(conn, Sources())
+        _installer.install_release(conn, Sources(), print)
         conn.execute("CREATE DOMAIN moment AS timestamptz")
         for fixture in (*_SHOWN, *_TYPES):
             _build(conn, fixture, _CLOSED)

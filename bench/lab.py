@@ -69,7 +69,7 @@ class Lab:
                 self.server.new_database(name)
             with connect(self.server.dsn(name, "app")) as conn:
                 if not template:
-                    _installer.install(conn, Sources())
+                    _installer.install_release(conn, Sources(), print)
                 if script:
                     conn.execute(script)
                     conn.execute("SET client_min_messages = error")

@@ -11,12 +11,20 @@ from pgttl._errors import printable
 _logger = logging.getLogger("pgttl")
 
 
+def _emit(level: int, event: str, given: dict[str, object]) -> None:
+    """The message is whole, for an application's own formatter."""
+    fields = {key: item for key, item in given.items() if item is not None}
+    pairs = (f"{key}={json.dumps(item, ensure_ascii=False)}" for key, item in fields.items())
+    message = printable(" ".join([event, *pairs]))
+    _logger.log(level, message, extra={"event": event, "fields": fields})
+
+
 def log(event: str, **fields: object) -> None:
-    _logger.info(event, extra={"fields": fields})
+    _emit(logging.INFO, event, fields)
 
 
 def warn(event: str, **fields: object) -> None:
-    _logger.warning(event, extra={"fields": fields})
+    _emit(logging.WARNING, event, fields)
 
 
 class _Formatter(logging.Formatter):
@@ -29,13 +37,11 @@ class _Formatter(logging.Formatter):
         head = {
             "time": moment.isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "event": record.getMessage(),
         }
-        fields = {k: item for k, item in getattr(record, "fields", {}).items() if item is not None}
         if self._as_json:
-            return json.dumps(head | fields)
-        pairs = (f"{key}={json.dumps(item, ensure_ascii=False)}" for key, item in fields.items())
-        return printable(" ".join([*head.values(), *pairs]))
+            event = getattr(record, "event", record.getMessage())
+            return json.dumps(head | {"event": event} | getattr(record, "fields", {}))
+        return " ".join([*head.values(), record.getMessage()])
 
 
 class _Handler(logging.Handler):

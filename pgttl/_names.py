@@ -14,3 +14,8 @@ SETTINGS = (
     "retry_after", "max_rows_per_second", "max_replica_lag", "run_window", "audit_keep",
     "brake_above", "undo_for",
 )  # fmt: skip
+# Those of both that are intervals.
+PERIODS = (
+    "after", "min_interval", "notify_window", "poll_every", "retry_after", "max_replica_lag",
+    "audit_keep", "undo_for",
+)  # fmt: skip

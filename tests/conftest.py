@@ -17,6 +17,7 @@ from pgttl.cli._server import binaries
 from tests.support.db import Db
 from tests.support.installing import install
 from tests.support.machine import forget_libpq_environment
+from tests.support.projects import unpack_wheel
 from tests.support.releases import COMMITS, Release
 from tests.support.server import FAST, Server
 
@@ -107,3 +108,9 @@ def movable_db(own_server, stack):
 @pytest.fixture(scope="session", params=COMMITS)
 def release(request, tmp_path_factory):
     return Release(request.param, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """A folder with the wheel's files in it."""
+    return unpack_wheel(tmp_path_factory.mktemp("wheel"))

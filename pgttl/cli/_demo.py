@@ -19,7 +19,7 @@ from pgttl.cli._server import ThrowawayServer, binaries
 from pgttl.schema import _installer
 from pgttl.schema._releases import INSTALLED
 from pgttl.schema._sources import Sources
-from pgttl.supervisor._supervisor import Options, Supervisor
+from pgttl.supervisor._supervisor import DatabaseSupervisor, Options
 
 _TABLES = """
 CREATE TABLE decisions (id int PRIMARY KEY, status text, expires_at timestamptz);
@@ -69,7 +69,7 @@ def _scratch(dsn: str) -> Iterator[Connection]:
         if value(conn, INSTALLED):
             raise Error("the demo would drive this database's own policies. Leave out --dsn")
         schema = f"pgttl_demo_{secrets.token_hex(4)}"
-        _installer.install(conn, Sources())
+        _installer.install_release(conn, Sources(), print)
         try:
             conn.execute(f"CREATE SCHEMA {schema}; SET search_path = {schema}; {_TABLES}")
             yield conn
@@ -81,7 +81,7 @@ def _scratch(dsn: str) -> Iterator[Connection]:
 @contextmanager
 def _supervised(dsn: str) -> Iterator[None]:
     stop = Stop()
-    thread = threading.Thread(target=Supervisor(dsn, Options(), stop, None).run)
+    thread = threading.Thread(target=DatabaseSupervisor(dsn, Options(), stop, None).run)
     thread.start()
     try:
         yield

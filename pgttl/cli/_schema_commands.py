@@ -17,11 +17,18 @@ _ADVICE = """To have mistakes stopped, and be able to take them back, set a brak
 
 @click.command("install")
 @dsn_option
-def install(dsn: str) -> None:
+@click.option("--sql", "prints", is_flag=True, help="Print the script, and connect to nothing.")
+def install(dsn: str, prints: bool) -> None:
     """Install pgttl into a database, or upgrade it."""
+    if prints:
+        click.echo(Sources().statement(), nl=False)
+        return
+    warnings: list[str] = []
     with connect(dsn) as conn:
         is_first = not value(conn, INSTALLED)
-        click.echo(_installer.install(conn, Sources()))
+        click.echo(_installer.install_release(conn, Sources(), warnings.append))
+    for warning in warnings:
+        click.echo(f"warning: {warning}")
     if is_first:
         click.echo(_ADVICE)
 

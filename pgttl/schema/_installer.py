@@ -1,95 +1,86 @@
 """Installing, upgrading and removing the schema."""
 
+import logging
 import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psycopg
 from psycopg import IsolationLevel
 from psycopg.errors import Diagnostic
 
-from pgttl._connection import SAFE_PATH, Connection, value
-from pgttl._errors import Error, printable
-from pgttl.schema._releases import INSTALLED, SCHEMA, refuse_newer
+from pgttl._callers import Caller
+from pgttl._connection import Connection, connect, value
+from pgttl._errors import Error, describe
+from pgttl.schema._releases import INSTALLED
 from pgttl.schema._sources import Sources
 
+Warn = Callable[[str], None]
+
 _LOCK = "SELECT pg_catalog.pg_advisory_xact_lock(1886680068, 0)"
-# Unlike to_regclass, a query sees an install that committed while this one waited for the lock.
-_STATE = """SELECT
-    n.oid IS NOT NULL AS has_schema,
-    EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = '_installed')
-        AS installed,
-    EXISTS (SELECT FROM pg_depend WHERE refobjid = n.oid
-            AND refclassid = 'pg_namespace'::regclass AND deptype = 'n') AS occupied,
-    EXISTS (SELECT FROM pg_extension WHERE extname = 'pgttl') AS extension,
-    coalesce(pg_has_role(n.nspowner, 'USAGE'), true)
-        AND has_database_privilege(current_database(), 'CREATE') AS allowed
-FROM (SELECT) AS one LEFT JOIN pg_namespace AS n ON n.nspname = 'pgttl'"""
-_WRONG_GRANTS = """SELECT pgttl._lost_grants()
-    OR EXISTS (SELECT FROM pgttl._stray_grants() WHERE NOT reads_only)"""
-_STALE = """SELECT id, name FROM pgttl._seen_policies AS p
-WHERE dropped_at IS NULL AND pgttl._may_drive(home) AND pgttl._is_stale(ROW(p.*)) ORDER BY id"""
+_READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+_REFUSED = "TT003"  # the SQLSTATE with which the install says that it may not run
 # The schema may be that of an earlier release.
 _GOES_IN_PARTS = "SELECT pg_catalog.to_regproc('pgttl._uninstall_part') IS NOT NULL"
 
 
-def install(conn: Connection, sources: Sources) -> str:
-    """Returns what happened, as a sentence, and a line for each thing that needs attention."""
-    if conn.info.server_version < 140000:
-        raise Error("pgttl needs PostgreSQL 14 or later")
-    warnings: list[str] = []
+def install(dsn_or_connection: Any = "") -> None:
+    """Installs pgttl into a database, or upgrades it. Warnings go to the logger "pgttl".
 
-    def note(notice: Diagnostic) -> None:
-        warnings.append(". ".join(filter(None, [notice.message_primary, notice.message_hint])))
+    It takes a DSN, an SQLAlchemy engine, or a connection of psycopg 3, psycopg2 or SQLAlchemy.
+    On a connection it is part of the caller's transaction, and commits nothing.
+    """
+    warn = logging.getLogger("pgttl").warning
+    if isinstance(dsn_or_connection, str):
+        with connect(dsn_or_connection) as conn:
+            install_release(conn, Sources(), warn)
+    elif hasattr(dsn_or_connection, "raw_connection"):
+        with dsn_or_connection.begin() as connection:
+            _install(Caller(connection), Sources(), warn)
+    else:
+        _install(Caller(dsn_or_connection), Sources(), warn)
 
-    conn.isolation_level = IsolationLevel.READ_COMMITTED
-    conn.add_notice_handler(note)
+
+def _install(caller: Caller, sources: Sources, warn: Warn) -> None:
+    with caller.passing_on_warnings(warn):
+        caller.ask(sources.statement())
+    if caller.commits_each_statement:
+        _refresh_policies(caller, warn)
+
+
+def _refresh_policies(caller: Caller, warn: Warn) -> None:
+    """Each in a transaction of its own, so that no user's table is locked beside another.
+
+    Where the caller has a transaction open, this is left to a driver's next step.
+    """
+    with caller.passing_on_warnings(warn):
+        for policy_id in caller.ask("SELECT pgttl._stale_policies()"):
+            caller.ask(f"{_READ_COMMITTED}; SELECT pgttl._refresh_or_warn({policy_id:d})")
+
+
+def install_release(conn: Connection, sources: Sources, warn: Warn) -> str:
+    """On a connection of pgttl's own. Returns what happened, as a sentence."""
+    said: list[str] = []
+
+    def hear(notice: Diagnostic) -> None:
+        if notice.severity_nonlocalized == "INFO":
+            said.append(notice.message_primary or "")
+
+    conn.add_notice_handler(hear)
     try:
         with conn.transaction():
-            done = _install_schema(conn, sources)
-        # Each policy has a transaction of its own, so no user's table is locked beside another.
-        for policy in conn.execute(_STALE).fetchall():
-            with conn.transaction():
-                if problem := value(conn, "SELECT pgttl._try_refresh(%s, '5s')", policy["id"]):
-                    warnings.append(f"policy {policy['name']!r} is still stale: {problem}")
+            conn.execute(_READ_COMMITTED)
+            _install(Caller(conn), sources, warn)
+    except psycopg.Error as error:
+        if error.sqlstate != _REFUSED:
+            raise
+        raise Error(describe(error)) from None
     finally:
-        conn.remove_notice_handler(note)
-    return "\n".join([done, *(f"warning: {printable(text)}" for text in warnings)])
-
-
-def _install_schema(conn: Connection, sources: Sources) -> str:
-    conn.execute(SAFE_PATH)
-    conn.execute("SET LOCAL client_min_messages = warning")
-    conn.execute(_LOCK)
-    (state,) = conn.execute(_STATE).fetchall()
-    before = value(conn, SCHEMA) if state["installed"] else None
-    is_current = before and before["checksum"] == sources.checksum()
-    if before:
-        refuse_newer(before, sources)
-    if is_current and not value(conn, _WRONG_GRANTS):
-        return f"pgttl {sources.release} is already installed"
-    if state["extension"] and not is_current:
-        raise Error("pgttl is an extension here. Run: ALTER EXTENSION pgttl UPDATE")
-    if not state["allowed"]:
-        raise Error(
-            f'role "{conn.info.user}" may not install pgttl here. Connect as the owner of the'
-            " database, or as the role that installed it"
-        )
-    if state["occupied"] and not before:
-        raise Error("the schema pgttl exists and holds other objects. Rename it first")
-    conn.execute(
-        "SELECT set_config('citus.enable_ddl_propagation', 'off', true)"
-        " FROM pg_extension WHERE extname = 'citus'"
-    )
-    if is_current:
-        conn.execute("SELECT pgttl._reset_grants('{}'), pgttl._announce(0)")
-        return f"pgttl {sources.release} is updated: its grants were reset"
-    if not state["has_schema"]:
-        conn.execute("CREATE SCHEMA pgttl")
-    conn.execute(sources.script())
-    if before:
-        return f"pgttl {before['release']} is updated to {sources.release}"
-    return f"pgttl {sources.release} is installed"
+        conn.remove_notice_handler(hear)
+    _refresh_policies(Caller(conn), warn)
+    return said[0]
 
 
 def uninstall(conn: Connection, *, force: bool) -> str:

@@ -84,6 +84,17 @@ class Sources:
         """Applies the migrations that the ledger lacks, and defines every routine anew."""
         return self._body() + _RECORD.format(release=self.release, checksum=self.checksum())
 
+    def statement(self) -> str:
+        """The script inside one statement, which first sees whether it may and must run."""
+        parts = {
+            "release": self.release,
+            "releases": " ".join(self.releases),
+            "migrations": " ".join(self.migrations),
+            "checksum": self.checksum(),
+            "script": "\n" + self.script(),
+        }
+        return re.sub(r"\{(\w+)\}", lambda part: parts[part[1]], self._read("install/entry.sql"))
+
     def extension_files(self) -> dict[str, str]:
         """The files for PostgreSQL's extension folder, with an update from each earlier release."""
         script = '\\echo Use "CREATE EXTENSION pgttl" to load this file. \\quit\n' + self.script()

@@ -20,7 +20,7 @@ from werkzeug import Request
 from pgttl._errors import Error
 from pgttl.supervisor._metrics import Metrics
 from pgttl.supervisor._routes import Routes
-from pgttl.supervisor._supervisor import Supervisor
+from pgttl.supervisor._supervisor import DatabaseSupervisor
 
 
 class _Server(ThreadingMixIn, WSGIServer):
@@ -48,7 +48,7 @@ class _Handler(WSGIRequestHandler):
 
 @contextmanager
 def listening(
-    address: tuple[str, int], supervisors: list[Supervisor], metrics: Metrics
+    address: tuple[str, int], supervisors: list[DatabaseSupervisor], metrics: Metrics
 ) -> Iterator[None]:
     _Server.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     try:

@@ -15,7 +15,7 @@ from pgttl._logs import log
 from pgttl._names import SETTINGS
 from pgttl.supervisor._metrics import Metrics
 from pgttl.supervisor._protocol import change_pace
-from pgttl.supervisor._supervisor import Supervisor
+from pgttl.supervisor._supervisor import DatabaseSupervisor
 
 _MAX_BODY = 4096
 _STATUS_OF = {"42704": 404, "42501": 403, "22023": 400}
@@ -29,7 +29,7 @@ class _AnyText(BaseConverter):
 
 
 class Routes:
-    def __init__(self, supervisors: list[Supervisor], metrics: Metrics, token: str) -> None:
+    def __init__(self, supervisors: list[DatabaseSupervisor], metrics: Metrics, token: str) -> None:
         self._supervisors = supervisors
         self._metrics = metrics
         self._token = token

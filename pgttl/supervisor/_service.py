@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from pgttl._errors import Error, describe
 from pgttl._logs import warn
-from pgttl.supervisor._supervisor import Options, Supervisor
+from pgttl.supervisor._supervisor import DatabaseSupervisor, Options
 from pgttl.supervisor._threads import run_threads, stop_on_signals
 
 
@@ -18,9 +18,9 @@ def serve(dsns: list[str], options: Options, listen: tuple[str, int] | None) -> 
         from pgttl.supervisor._metrics import Metrics
 
         metrics = Metrics()
-    supervisors = [Supervisor(dsn, options, stop, metrics) for dsn in dsns]
+    supervisors = [DatabaseSupervisor(dsn, options, stop, metrics) for dsn in dsns]
 
-    def job(supervisor: Supervisor) -> Callable[[], None]:
+    def job(supervisor: DatabaseSupervisor) -> Callable[[], None]:
         def run() -> None:
             while not stop.is_set:
                 try:

@@ -1,6 +1,7 @@
 """Driving one database: connect, take the role that is free, and reconnect when it is lost."""
 
 import hashlib
+import threading
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -35,13 +36,14 @@ def rank(node: str, database: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{node}\0{database}".encode()).digest()[:4], "big") >> 1
 
 
-class Supervisor:
+class DatabaseSupervisor:
     def __init__(self, dsn: str, options: Options, stop: Stop, metrics: "Metrics | None") -> None:
         self.dsn = dsn
         self.database = label(dsn)
         self.role = "connecting"
         self.problem: str | None = "not connected yet"  # why it cannot drive
         self.link: Link | None = None
+        self.has_tried = threading.Event()  # it is at work, or is waiting for the server
         self._options = options
         self._stop = stop
         self._metrics = metrics
@@ -65,6 +67,7 @@ class Supervisor:
                 if reason != said or self.role != "connecting":
                     warn("reconnecting", database=self.database, reason=reason)
                 said = self.problem = reason
+                self.has_tried.set()
                 if self.role != "connecting" and now() - began > 5:
                     backoff.reset()
             finally:
@@ -78,6 +81,7 @@ class Supervisor:
         self.problem = self.problem or "not connected" if role == "connecting" else None
         if role != self.role and role != "connecting":
             self._has_worked = True
+            self.has_tried.set()
             log(role, database=self.database, reason=reason)
         self.role = role
         if self._metrics:

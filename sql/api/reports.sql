@@ -139,3 +139,15 @@ $$;
 
 COMMENT ON FUNCTION pgttl.explain IS
 'Each statement that a policy runs, with its plan. The reads are run, and show their buffers.';
+
+CREATE OR REPLACE FUNCTION pgttl.due_rows(policy text, as_of timestamptz DEFAULT now(), max_rows integer DEFAULT 1000)
+RETURNS TABLE (key jsonb, due_at timestamptz) LANGUAGE sql AS $$
+    SELECT pgttl._refuse(isfinite(as_of) IS NOT TRUE, '22023', format('as_of cannot be %L', as_of),
+                         'Pass a moment, like now() + interval ''7 days''.');
+    SELECT pgttl._refuse((max_rows BETWEEN 1 AND 100000) IS NOT TRUE, '22023',
+                         format('max_rows cannot be %L', max_rows), 'Pass 1 to 100,000. pgttl.preview counts them all.');
+    SELECT * FROM jsonb_to_recordset(pgttl._call(pgttl._find(policy, 'own'), 'due_rows',
+        jsonb_build_object('as_of', as_of, 'max_rows', max_rows), 'own')) AS x (key jsonb, due_at timestamptz)
+$$;
+
+COMMENT ON FUNCTION pgttl.due_rows IS 'The keys of the rows that would be due at a moment, oldest first. Changes nothing.';

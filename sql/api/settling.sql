@@ -15,6 +15,37 @@ $$;
 
 COMMENT ON FUNCTION pgttl.settle IS 'Settles one batch in the caller''s transaction, and returns its row count.';
 
+-- One policy's work can free another's rows, so they take turns until a round settles nothing.
+CREATE OR REPLACE FUNCTION pgttl.settle_all(policy text DEFAULT NULL)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    arguments CONSTANT jsonb := jsonb_build_object('began', clock_timestamp());
+    total bigint := 0;
+    settled bigint;
+    failing record;
+BEGIN
+    FOR turn IN 1..1000 LOOP
+        SELECT coalesce(sum(pgttl._call(p, 'settle_all', arguments, 'drive')::bigint), 0) INTO settled
+        FROM pgttl._find_all(policy, 'drive') AS p;
+        total := total + settled;
+        EXIT WHEN settled = 0;
+    END LOOP;
+    PERFORM pgttl._refuse(settled > 0, '54000', 'rows are still due after 1,000 rounds of the policies',
+                          'Look for two policies of which each makes the other''s rows due again.');
+    FOR failing IN
+        SELECT p.name, count(*) AS row_count, min(f.message) AS message
+        FROM pgttl._find_all(policy, 'drive') AS p JOIN pgttl._own_failures AS f ON f.policy_id = p.id GROUP BY p.name
+    LOOP
+        RAISE WARNING 'policy % could not settle % rows: %',
+            quote_literal(failing.name), failing.row_count, failing.message USING HINT = 'pgttl.failures lists them.';
+    END LOOP;
+    RETURN total;
+END
+$$;
+
+COMMENT ON FUNCTION pgttl.settle_all IS
+'Settles all that is due, in the caller''s transaction, and returns the count. For an application''s tests.';
+
 CREATE OR REPLACE PROCEDURE pgttl.run(
     policy text DEFAULT NULL, time_limit interval DEFAULT NULL, INOUT settled bigint DEFAULT NULL
 )

@@ -135,13 +135,14 @@ END
 $$;
 
 -- Why the policy sits out at this moment, or NULL.
-CREATE OR REPLACE FUNCTION pgttl._sits_out(policy pgttl._policies)
+CREATE OR REPLACE FUNCTION pgttl._sits_out(policy pgttl._policies, any_hour boolean DEFAULT FALSE)
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     moment CONSTANT timestamptz := clock_timestamp();
 BEGIN
     RETURN CASE WHEN policy.dropped_at IS NOT NULL THEN 'dropped'
                 WHEN policy.paused_until > moment THEN 'paused'
+                WHEN any_hour THEN NULL
                 WHEN pgttl._in_window((pgttl._settings_of(policy.id)).run_window, moment) > moment
                     THEN 'outside run_window' END;
 END

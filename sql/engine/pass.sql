@@ -103,7 +103,7 @@ RETURNS interval LANGUAGE sql IMMUTABLE
 RETURN interval '5 ms';
 
 -- Waits for "start_at", reads the clock, and begins a pass if there is none under this revision of the policy.
--- "fixed_now" is for tests: no runner passes it.
+-- No runner passes a "fixed_now" that lies ahead.
 CREATE OR REPLACE FUNCTION pgttl._begin_batch(
     INOUT context pgttl._context, INOUT pass pgttl._pass, durable boolean, start_at timestamptz DEFAULT NULL,
     fixed_now timestamptz DEFAULT NULL

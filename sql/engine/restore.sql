@@ -94,7 +94,7 @@ BEGIN
         'wanted', pgttl._each_column(columns, kept, '{old} COLLATE "C"'),
         'values', pgttl._each_column(columns, kept, 'CAST({old} AS {type})'),
         'got', CASE WHEN may_alter THEN pgttl._each_column(columns, kept, '{now}') ELSE 'NULL' END);
-    change_sql := pgttl._statement(context, $sql${name} AS (
+    change_sql := pgttl._statement(context, $sql$ {name} AS (
     INSERT INTO {relation} AS _pgttl_row ({columns}) OVERRIDING SYSTEM VALUE SELECT {values} FROM {source}{and_path}
     RETURNING {returned}, ARRAY[{got}] AS _pgttl_got)$sql$, parts);
     inexact_sql := CASE WHEN may_alter THEN pgttl._fill(
@@ -127,7 +127,7 @@ DECLARE
     changed CONSTANT pgttl._restored_column[] := ARRAY(SELECT c FROM unnest(columns) AS c WHERE c.place = ANY (places));
 BEGIN
     PERFORM pgttl._refuse(changed = '{}', '42703', 'the columns that the policy changed are gone', 'Add them again.');
-    change_sql := pgttl._statement(context, $sql${name} AS (
+    change_sql := pgttl._statement(context, $sql$ {name} AS (
     UPDATE {rows} AS _pgttl_row SET {changes} FROM {pairs}{and_path} WHERE {paired} AND {untouched}
     RETURNING {returned}, {exact} AS _pgttl_is_exact)$sql$, parts || jsonb_build_object(
         'rows', pgttl._keyed_rows_sql(relation),

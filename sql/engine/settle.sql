@@ -27,13 +27,15 @@ EXCEPTION WHEN SQLSTATE 'TT002' THEN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._settle(policy pgttl._policies, deferred text, fixed_now timestamptz DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgttl._settle(
+    policy pgttl._policies, deferred text, fixed_now timestamptz DEFAULT NULL, any_hour boolean DEFAULT FALSE
+)
 RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     context pgttl._context;
     settled bigint;
 BEGIN
-    IF pgttl._sits_out(policy) IS NOT NULL THEN
+    IF pgttl._sits_out(policy, any_hour) IS NOT NULL THEN
         RETURN 0;
     END IF;
     context := pgttl._open(policy, 'ROW EXCLUSIVE');
@@ -47,5 +49,24 @@ BEGIN
     PERFORM pgttl._announce_trash(policy) WHERE settled > 0;
     PERFORM pgttl._share_lock_timeout(context.target);  -- the caller's again
     RETURN settled;
+END
+$$;
+
+-- All that was due when the call began: under a moving clock, a short recurring timer would never end.
+-- It is for tests, which must not depend on the time of day.
+CREATE OR REPLACE FUNCTION pgttl._settle_all(policy pgttl._policies, deferred text, began timestamptz)
+RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    moment CONSTANT timestamptz := least(began, clock_timestamp());
+    total bigint := 0;
+    settled bigint;
+BEGIN
+    PERFORM pgttl._retry_now(policy.id);
+    LOOP
+        settled := pgttl._settle(policy, deferred, moment, any_hour => true);
+        total := total + settled;
+        EXIT WHEN settled = 0;
+    END LOOP;
+    RETURN total;
 END
 $$;

@@ -150,7 +150,7 @@ BEGIN
                 'leaf', cursor.sweep_leaves[1]::regclass::text, 'start', quote_literal(start_at),
                 'end', pgttl._sweep_limit(cursor)));
     END IF;
-    RETURN pgttl._judged_sql(context, head || $sql${from}
+    RETURN pgttl._judged_sql(context, head || '{from}' || $sql$
       WHERE {lapsed}{within}{position}{eligible}
       ORDER BY {order}$sql$,
         CASE WHEN pgttl._is_sliced(context) AND pgttl._walks_marks(context.policy) THEN pgttl._beyond_sql(

@@ -12,6 +12,23 @@ EXCEPTION WHEN syntax_error_or_access_rule_violation THEN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgttl._drop_indexes(tag text)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    index_name text;
+BEGIN
+    FOR index_name IN
+        SELECT pgttl._name(c.oid) FROM pg_class AS c
+        WHERE c.relname LIKE 'pgttl\_' || tag || '\_%' AND c.relkind IN ('i', 'I')
+          -- The same as a range, which a cached plan can read from the index.
+          AND c.relname BETWEEN format('pgttl_%s_', tag)::name AND format('pgttl_%s`', tag)::name
+          AND NOT c.relispartition AND pg_has_role(c.relowner, 'USAGE')
+    LOOP
+        EXECUTE format('DROP INDEX %s', index_name);
+    END LOOP;
+END
+$$;
+
 -- Drops the indexes with these tags, but hands one to another policy that has come to rely on it.
 CREATE OR REPLACE FUNCTION pgttl._release_indexes(policy pgttl._policies, tags text[])
 RETURNS void LANGUAGE plpgsql AS $$
@@ -20,7 +37,6 @@ DECLARE
     peers CONSTANT bigint[] := pgttl._anchored_ids(relation);
     tag text;
     heir bigint;
-    index_name text;
 BEGIN
     FOREACH tag IN ARRAY tags LOOP
         SELECT o.id INTO heir FROM pgttl._own_policies AS o
@@ -34,15 +50,7 @@ BEGIN
             UPDATE pgttl._own_policies AS o SET index_tags = o.index_tags || tag WHERE o.id = heir;
             CONTINUE;
         END IF;
-        FOR index_name IN
-            SELECT pgttl._name(c.oid) FROM pg_class AS c
-            WHERE c.relname LIKE 'pgttl\_' || tag || '\_%' AND c.relkind IN ('i', 'I')
-              -- The same as a range, which a cached plan can read from the index.
-              AND c.relname BETWEEN format('pgttl_%s_', tag)::name AND format('pgttl_%s`', tag)::name
-              AND NOT c.relispartition AND pg_has_role(c.relowner, 'USAGE')
-        LOOP
-            EXECUTE format('DROP INDEX %s', index_name);
-        END LOOP;
+        PERFORM pgttl._drop_indexes(tag);
     END LOOP;
 END
 $$;
@@ -57,5 +65,18 @@ BEGIN
     PERFORM pgttl._release_indexes(policy, policy.index_tags);
     PERFORM pgttl._clear_home(policy.id);
     PERFORM pgttl._announce(policy.id);
+END
+$$;
+
+-- Leaves the policy in place, with no trigger and no index of its own.
+CREATE OR REPLACE FUNCTION pgttl._detach(policy pgttl._policies, relation regclass)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    trigger_name name;
+BEGIN
+    FOR trigger_name IN SELECT g.tgname FROM pgttl._triggers(policy) AS g WHERE g.tgrelid = relation LOOP
+        EXECUTE format('DROP TRIGGER %I ON %s', trigger_name, relation);
+    END LOOP;
+    PERFORM pgttl._drop_indexes(tag) FROM unnest(policy.index_tags) AS tag;
 END
 $$;

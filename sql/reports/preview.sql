@@ -28,7 +28,7 @@ BEGIN
                          ({due_at} < 'infinity') IS NOT TRUE
                   FROM {from} WHERE {scope}) AS x (free, due_at, never)$sql$, jsonb_build_object(
             'ripe', coalesce(groups.surveyed, 'true'), 'unheld', free,
-            'group_due_at', coalesce(groups.surveyed_due_at, pgttl._due_at_sql(context.due, (context.due).mark)))
+            'group_due_at', pgttl._own_due_at_sql(context.due))
         ), context.moment) AS x (due bigint, held bigint, in_scope bigint, no_deadline bigint, oldest_due timestamptz));
 END
 $$;

@@ -15,8 +15,8 @@ CREATE OR REPLACE FUNCTION pgttl._admit(policy_id bigint, operation text, argume
 RETURNS pgttl._policies LANGUAGE plpgsql AS $$
 DECLARE
     needs CONSTANT text := CASE WHEN operation IN ('look', 'preview', 'explain', 'examine', 'index') THEN NULL
-                                WHEN operation IN ('batch', 'settle', 'retry', 'refresh', 'overrun', 'keep_place')
-                                    THEN 'drive'
+                                WHEN operation IN ('batch', 'settle', 'settle_all', 'retry', 'refresh', 'overrun',
+                                                   'keep_place') THEN 'drive'
                                 WHEN operation = 'expire' THEN 'expire' ELSE 'own' END;
     policy pgttl._policies;
 BEGIN
@@ -26,7 +26,7 @@ BEGIN
             ELSE needs = 'drive' AND pgttl._may_drive(policy.home, pgttl._session_role()) END) THEN
         PERFORM pgttl._refuse(true, '42501', format('no right was shown to %s this policy', needs),
                               'Call the functions in the schema pgttl.');
-    ELSIF policy.dropped_at IS NOT NULL AND operation NOT IN ('batch', 'settle') THEN
+    ELSIF policy.dropped_at IS NOT NULL AND operation NOT IN ('batch', 'settle', 'settle_all') THEN
         PERFORM pgttl._refuse(true, '42704', format('policy %L was dropped', policy.name),
                               'pgttl.policies lists the policies.');
     END IF;
@@ -127,6 +127,12 @@ BEGIN
                 FROM unnest('{floor,walk_from,slow_look,work_at}'::text[]) AS name)));
         WHEN 'settle' THEN
             RETURN to_jsonb(pgttl._settle(policy, CASE WHEN fresh THEN 'check' ELSE 'leave' END));
+        WHEN 'settle_all' THEN
+            RETURN to_jsonb(pgttl._settle_all(policy, CASE WHEN fresh THEN 'check' ELSE 'leave' END,
+                                              (arguments ->> 'began')::timestamptz));
+        WHEN 'due_rows' THEN
+            RETURN pgttl._due_rows(pgttl._as_of(pgttl._open(policy, 'ACCESS SHARE'),
+                (arguments ->> 'as_of')::timestamptz), (arguments -> 'max_rows')::integer);
         WHEN 'expire' THEN
             RETURN to_jsonb(pgttl._expire(policy, arguments -> 'key', arguments ->> 'reason'));
         WHEN 'preview' THEN

@@ -12,7 +12,7 @@ DECLARE
     own_locale jsonb;
     result jsonb;
 BEGIN
-    IF operation IN ('batch', 'settle', 'expire', 'approve', 'undo') THEN
+    IF operation IN ('batch', 'settle', 'settle_all', 'expire', 'approve', 'undo') THEN
         IF NOT pgttl._share_policy(policy_id, wait => operation <> 'batch') THEN
             RETURN to_jsonb(pgttl._give_way(pgttl._given_pass(arguments)));
         END IF;

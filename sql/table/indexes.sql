@@ -101,7 +101,8 @@ BEGIN
 END
 $$;
 
--- A small child that lacks the index does not stop its siblings.
+-- A small child that lacks the index does not stop its siblings. Nor does a small table stop when a
+-- migration tool has dropped the index that pgttl built.
 CREATE OR REPLACE FUNCTION pgttl._needs_index(context pgttl._context)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -109,8 +110,8 @@ DECLARE
     lacking CONSTANT oid[] := pgttl._unindexed(context, exact => false);
 BEGIN
     RETURN lacking <> '{}' AND target.leaves <> '{}'
-       AND (NOT target.has_places OR (lacking @> target.leaves AND target.members IS NULL)
-            OR NOT pgttl._is_small(target, lacking));
+       AND (NOT target.has_places OR NOT pgttl._is_small(target, lacking)
+            OR (lacking @> target.leaves AND target.members IS NULL AND (context.policy).index <> 'auto'));
 END
 $$;
 

@@ -174,16 +174,10 @@ def test_the_extension_keeps_its_data_in_dumps_and_through_an_update(movable_db,
 
 
 @pytest.mark.slow
-def test_a_wheel_installs_from_outside_the_checkout(bare, tmp_path):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
-    where = subprocess.check_output(
-        [sys.executable, "-c", "import pgttl; print(pgttl)"], cwd=tmp_path / "site"
-    )
-    assert str(tmp_path).encode() in where
-    assert cli("install", "--dsn", bare.dsn, cwd=tmp_path / "site").returncode == 0
+def test_a_wheel_installs_from_outside_the_checkout(bare, site):
+    where = subprocess.check_output([sys.executable, "-c", "import pgttl; print(pgttl)"], cwd=site)
+    assert str(site).encode() in where
+    assert cli("install", "--dsn", bare.dsn, cwd=site).returncode == 0
     bare.table(due=1)
     bare.declare()
     assert bare.run() == 1

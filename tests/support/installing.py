@@ -6,8 +6,10 @@ from pgttl.schema._sources import Sources
 
 
 def install(dsn, sources=None):
+    warnings = []
     with connect(dsn) as conn:
-        return _installer.install(conn, sources or Sources())
+        done = _installer.install_release(conn, sources or Sources(), warnings.append)
+    return "\n".join([done, *(f"warning: {warning}" for warning in warnings)])
 
 
 def restore(source, target, form, *options):

@@ -1,8 +1,14 @@
-"""The first block of code in each section of docs/recipes.md, by its title."""
+"""The first block of code in each section of a page, by the section's title."""
 
 import re
 
 from tests.support.machine import ROOT
 
-PAGE = (ROOT / "docs/recipes.md").read_text()
-RECIPES = dict(re.findall(r"^## (.*?)\n.*?^```\w+\n(.*?)^```", PAGE, re.M | re.S))
+
+def _first_blocks(page):
+    text = (ROOT / "docs" / page).read_text()
+    return dict(re.findall(r"^## (.*?)\n.*?^```\w+\n(.*?)^```", text, re.M | re.S))
+
+
+RECIPES = _first_blocks("recipes.md")
+EXAMPLES = _first_blocks("applications.md")

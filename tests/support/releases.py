@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 from pgttl.schema._sources import Sources
 from tests.support.machine import ROOT, need
@@ -16,7 +17,7 @@ COMMITS = {"0.1.0": "f97866aa137275dfbfe5869e2a46c6a9e6eeb7fa"}
 class Release:
     """A checkout of a release. Its own Python runs in processes of its own."""
 
-    def __init__(self, number, folder):
+    def __init__(self, number: str, folder: Path) -> None:
         self.number, self.folder = number, folder
         archive = ["git", "archive", COMMITS[number], "pgttl", "sql"]
         done = subprocess.run(archive, cwd=ROOT, capture_output=True)

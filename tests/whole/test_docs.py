@@ -63,12 +63,13 @@ def test_every_metric_and_python_name_is_in_the_manual():
     families = [family for family in Metrics().registry.collect() if "pgttl" in family.name]
     served = {family.name + "_total" * (family.type == "counter") for family in families}
     assert set(first_column("operations.md", "Metric")) == served
+    manual = TEXT["sql.md"] + TEXT["applications.md"]
     public = {name for name in vars(pgttl) if not name.startswith("_")} - {
         "cli",
         "schema",
         "supervisor",
     }
-    assert {name for name in public if f"`pgttl.{name}" not in TEXT["sql.md"]} == set()
+    assert {name for name in public if f"`pgttl.{name}" not in manual} == set()
 
 
 def test_the_tests_that_the_manual_names_exist():

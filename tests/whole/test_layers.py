@@ -7,9 +7,9 @@ from importlib.util import resolve_name
 
 from tests.support.machine import ROOT
 
-LAYERS = ["shared", "schema", "supervisor", "cli"]
-# The package's version is read from the sources, and `python -m pgttl` is the command.
-ENTRANCES = {"pgttl.__init__": "schema", "pgttl.__main__": "cli"}
+LAYERS = ["shared", "schema", "supervisor", "cli", "alembic", "django"]
+# The package's public names come from these layers, and `python -m pgttl` is the command.
+ENTRANCES = {"pgttl.__init__": "supervisor", "pgttl.__main__": "cli"}
 
 
 def modules(folder):
@@ -41,7 +41,9 @@ def test_no_module_imports_from_a_layer_above_its_own():
 
 
 def test_every_module_is_private():
-    assert [name for name, path in modules("pgttl").items() if not path.stem.startswith("_")] == []
+    named_by_django = {f"pgttl.django.{n}" for n in ("apps", "models", "management.commands.pgttl")}
+    public = {name for name, path in modules("pgttl").items() if not path.stem.startswith("_")}
+    assert public == {"pgttl.alembic", *named_by_django}
 
 
 def test_only_the_protocol_module_speaks_the_protocol():
