@@ -98,7 +98,7 @@ OUTCOMES = {
 
 
 def test_every_recipe_has_a_test():
-    others = {"Django's sessions", "From Node.js", "Handling events in Python"}
+    others = {"From Node.js", "Handling events in Python"}
     others |= {"Removing attached files", "django-oauth-toolkit", "django-reversion"}
     assert RECIPES.keys() == OUTCOMES.keys() | others
 
@@ -113,6 +113,21 @@ def test_a_recipe_from_psql(db, tmp_path, title):
     assert db.rows(query) == expected
 
 
+# As written against release 0.1.0, with no app of pgttl's.
+PLAIN_MIGRATION = """
+from django.db import migrations
+
+
+class Migration(migrations.Migration):
+    dependencies = [("sessions", "0001_initial")]
+    operations = [
+        migrations.RunSQL(
+            "SELECT pgttl.create_policy('django_session', 'expire_date',"
+            " after => '0', audit => 'counts')",
+            reverse_sql="SELECT pgttl.drop_policy('django_session')",
+        )
+    ]
+"""
 DJANGO = """
 import sys, django
 from django.conf import settings
@@ -138,7 +153,7 @@ def test_djangos_sessions_with_its_orm_and_migrations(db, tmp_path):
     migrations.mkdir(parents=True)
     for package in (migrations, migrations.parent):
         (package / "__init__.py").touch()
-    (migrations / "0001_policy.py").write_text(RECIPES["Django's sessions"])
+    (migrations / "0001_policy.py").write_text(PLAIN_MIGRATION)
     command = [sys.executable, "-c", DJANGO, db.name, str(db.server.port)]
     supervisor = db.supervise()
     subprocess.run([*command, "0001"], cwd=tmp_path, check=True)

@@ -1,0 +1,58 @@
+"""Before `migrate`, pgttl is installed. After it, what no migration could do is done."""
+
+from typing import Any
+
+from django.db import connections, router, transaction
+from django.db.migrations.loader import MigrationLoader
+
+from pgttl._callers import Caller
+from pgttl.django._declarations import declare, is_migrated_here
+from pgttl.django._policy import Policy
+from pgttl.schema._installer import install
+
+_MINE = "SELECT ARRAY(SELECT policy FROM pgttl.policies WHERE owner = current_user)"
+# A broken policy has no index to ask for, and is for pgttl.doctor() to name.
+_WHOLE = """SELECT ARRAY(SELECT policy FROM pgttl.policies JOIN pgttl.status USING (policy)
+    WHERE owner = current_user AND index = 'auto' AND state <> 'broken')"""
+
+
+def _has_pgttl(alias: str) -> bool:
+    return connections[alias].vendor == "postgresql" and router.allow_migrate(alias, "pgttl")
+
+
+def install_pgttl(using: str, **_: Any) -> None:
+    if _has_pgttl(using):
+        connections[using].ensure_connection()
+        with connections[using].wrap_database_errors:
+            install(connections[using].connection)
+
+
+def _declare_for_unmigrated_apps(apps: Any, connection: Any, caller: Caller) -> None:
+    """Their tables are made with no migration, as in a test run with MIGRATE turned off."""
+    declared = caller.ask(_MINE)
+    missing = [
+        (policy, model)
+        for model in apps.get_models()
+        for policy in model._meta.constraints
+        if isinstance(policy, Policy) and policy.name not in declared
+    ]
+    unmigrated = MigrationLoader(None).unmigrated_apps if missing else set()
+    for policy, model in missing:
+        is_ours = model._meta.app_label in unmigrated and is_migrated_here(model, connection)
+        if is_ours and model._meta.db_table in connection.introspection.table_names():
+            with transaction.atomic(connection.alias), caller.passing_on_warnings():
+                caller.ask(declare(policy, model, apps, connection).sql())
+
+
+def finish_policies(using: str, apps: Any = None, **_: Any) -> None:
+    """`flush` sends this signal too, with no apps."""
+    if apps is None or not _has_pgttl(using):
+        return
+    connection = connections[using]
+    connection.ensure_connection()
+    caller = Caller(connection.connection)
+    with connection.wrap_database_errors:
+        _declare_for_unmigrated_apps(apps, connection, caller)
+        if caller.commits_each_statement:
+            for policy in caller.ask(_WHOLE):
+                caller.build_indexes(policy)

@@ -1,0 +1,18 @@
+"""What Django loads for "pgttl.django"."""
+
+from django.apps import AppConfig
+from django.core import checks
+from django.db.models.signals import post_migrate, pre_migrate
+
+from pgttl.django import _checks, _migrations, _signals
+
+
+class PgttlConfig(AppConfig):
+    name = "pgttl.django"
+    label = "pgttl"
+
+    def ready(self) -> None:
+        _migrations.follow_migrations()
+        checks.register(_checks.check_policies, checks.Tags.models)
+        pre_migrate.connect(_signals.install_pgttl, sender=self)
+        post_migrate.connect(_signals.finish_policies, sender=self)
