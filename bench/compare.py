@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import psutil
 
-from bench import backlog, bounds, lag, mongodb, record, rules, safety, slow, writers
+from bench import backlog, bounds, lag, mongodb, record, rules, safety, schemas, slow, writers
 from bench.lab import SETTINGS, Lab, Result
 from tests.support.server import Server
 
@@ -18,7 +18,7 @@ _COMPARISONS = {
         backlog.deletes, backlog.transitions, backlog.partitions, writers.writes,
         writers.bystanders, lag.lone, lag.busy, lag.idle, backlog.growth, lag.many_policies,
         backlog.footprint, bounds.bounds, slow.slow, mongodb.mongodb,
-        rules.periods, rules.keep_last, rules.children, safety.safety,
+        rules.periods, rules.keep_last, rules.children, safety.safety, schemas.schemas,
     )
 }  # fmt: skip
 

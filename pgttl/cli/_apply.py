@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import compress, zip_longest
 
 import psycopg
 
@@ -11,21 +12,21 @@ from pgttl._connection import SAFE_PATH, Connection, Row, connect, value
 from pgttl._errors import Error, describe, printable
 from pgttl.cli._policy_file import Declaration
 from pgttl.cli._reports import progress_bars
+from pgttl.cli._schemas import expand
 from pgttl.schema._releases import connect_installed
 
 # The SQLSTATE of a notice that gives CREATE INDEX statements, which apply runs itself.
 _INDEXES_TO_BUILD = "TT001"
 _DECLARE = "SELECT pgttl._declare(%s::regclass, %s, %s, %s)"
 _WEIGH = "SELECT pgttl._declare(%s::regclass, %s, %s, rehearse => true, reports => false)"
-# A table's exact name works bare, as a column's does.
-_TABLE = """SELECT pgttl._name(pgttl._value_as_written(%s, format(
-    'SELECT coalesce(pg_catalog.to_regclass(%%L),'
-    ' %%L::pg_catalog.text::pg_catalog.regclass)::pg_catalog.oid',
-    quote_ident(%s), %s::text)))"""
+_TABLE = "SELECT pgttl._name(pgttl._table_as_written(%s, %s))"
 _STORED = "SELECT to_jsonb(p) FROM pgttl.policies AS p WHERE policy = %s"
 _MINE = "SELECT policy FROM pgttl.policies WHERE owner = current_user ORDER BY policy"
-_INDEXES = """SELECT pgttl._call(p, 'index') FROM pgttl._find(%s, 'own') AS p
-WHERE p.index OPERATOR(pg_catalog.=) 'auto'"""
+_INDEXES = "SELECT pgttl._indexes_to_build(%s)"
+_STANDING = """SELECT ARRAY(
+    SELECT pgttl._standing_as(defaults || (e -> 0), e -> 1, e ->> 2)
+    FROM pgttl._default_arguments() AS defaults,
+        jsonb_array_elements(%s::jsonb) WITH ORDINALITY AS x (e, place) ORDER BY place)"""
 _PROGRESS = """SELECT phase, greatest(blocks_done, tuples_done) AS done,
     greatest(blocks_total, tuples_total) AS total
 FROM pg_catalog.pg_stat_progress_create_index WHERE pid OPERATOR(pg_catalog.=) %s"""
@@ -48,7 +49,7 @@ def _resolve(conn: Connection, declaration: Declaration, path: str) -> Row:
     for key in ("relation", "archive_to"):
         if key in given:
             with _about(declaration, key):
-                given[key] = value(conn, _TABLE, path, given[key], given[key])
+                given[key] = value(conn, _TABLE, path, given[key])
     if "after" in given:
         with _about(declaration, "after"):
             given["after"] = value(conn, "SELECT %s::interval::text", given["after"])
@@ -137,11 +138,20 @@ def _transaction(conn: Connection, *, rolls_back: bool) -> Iterator[str]:
         yield path
 
 
+def _standing(conn: Connection, declarations: list[Declaration], path: str) -> list[str | None]:
+    """For each, the name of its policy if there is plainly nothing to do."""
+    entries = [[d.arguments, d.settings, d.path_prefix + path] for d in declarations]
+    return list(value(conn, _STANDING, json.dumps(entries)))
+
+
 def drastic_changes(dsn: str, declarations: list[Declaration]) -> list[str]:
     """It changes nothing, so that no lock is held while a person decides."""
     changes = []
-    with connect_installed(dsn) as conn, _transaction(conn, rolls_back=True) as path:
-        for declaration in declarations:
+    with connect_installed(dsn) as conn, _transaction(conn, rolls_back=True) as own_path:
+        declarations = expand(conn, declarations, say=lambda _: None)
+        standing = _standing(conn, declarations, own_path)
+        for declaration in compress(declarations, (name is None for name in standing)):
+            path = declaration.path_prefix + own_path
             given = _resolve(conn, declaration, path)
             with _about(declaration):
                 result = value(conn, _WEIGH, given.pop("relation"), json.dumps(given), path)
@@ -163,14 +173,18 @@ def apply(
         conn.add_notice_handler(relay)
         results: dict[str, Row] = {}
         with _transaction(conn, rolls_back=dry_run) as path:
-            for declaration in declarations:
-                result = _declare(conn, declaration, path, dry_run)
+            declarations = expand(conn, declarations, say)
+            standing = [] if dry_run else _standing(conn, declarations, path)
+            for declaration, name in zip_longest(declarations, standing):
+                result: Row = {"policy": name, "outcome": "unchanged", "changed": {}}
+                if name is None:
+                    result = _declare(conn, declaration, declaration.path_prefix + path, dry_run)
                 if results.setdefault(result["policy"], result) is not result:
                     raise Error(
                         f"{declaration.place}, key 'name': an earlier policy is also called"
                         f" {result['policy']!r}. Give each its own name. Nothing was changed"
                     )
-            declared = list(results)
+            declared = [name for name in results if name not in standing]
             for row in conn.execute(_MINE).fetchall():
                 if row["policy"] not in results:
                     outcome = "drop" if prune else "not in the file"

@@ -17,7 +17,7 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 1024 * 1024
-_KEYS = (*ARGUMENTS, *SETTINGS)
+_KEYS = (*ARGUMENTS, *SETTINGS, "schemas")
 _LISTS = {
     "capture": 'column names, like ["email"]',
     "children": 'table names, like ["order_lines"]',
@@ -31,6 +31,8 @@ class Declaration:
     place: str  # where it stands in the file, for messages
     arguments: dict[str, Any]
     settings: dict[str, str]
+    schemas: str | None = None  # a pattern of their names
+    path_prefix: str = ""  # the one of them in which its names are looked up first
 
 
 def read(path: Path) -> list[Declaration]:
@@ -80,10 +82,13 @@ def _declaration(table: dict[str, Any], number: int) -> Declaration:
     for key in ("relation", "deadline") if needs_deadline else ("relation",):
         if key not in table:
             raise UsageError(f"{place}: the key {key!r} is missing")
-    arguments = {key: item for key, item in table.items() if key not in SETTINGS}
+    if table.keys() >= {"schemas", "only_when"} and "name" not in table:
+        raise UsageError(f"{place}: with 'schemas' and 'only_when' it needs a 'name'")
+    arguments = {key: item for key, item in table.items() if key in ARGUMENTS}
     if "after" in arguments:
         arguments["after"] = str(arguments["after"])
-    return Declaration(place, arguments, {k: str(v) for k, v in table.items() if k in SETTINGS})
+    settings = {key: str(item) for key, item in table.items() if key in SETTINGS}
+    return Declaration(place, arguments, settings, table.get("schemas"))
 
 
 def _problem(key: str, item: object) -> str | None:
@@ -91,6 +96,8 @@ def _problem(key: str, item: object) -> str | None:
         close = difflib.get_close_matches("relation" if key == "table" else key.lower(), _KEYS, 1)
         advice = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(_KEYS)}"
         return f"unknown key {key[:100]!r}. {advice}"
+    if key == "schemas" and item == "":
+        return "'schemas' is empty. Give a pattern, like \"tenant_*\""
     if ARGUMENTS.get(key) is bool:
         return None if isinstance(item, bool) else f"{key!r} must be true or false, without quotes"
     if ARGUMENTS.get(key) is int:
