@@ -27,6 +27,14 @@ WHERE {picked}
     RETURNING {returned})
 SELECT count(*) AS settled, {audit}, 0::bigint AS unfinished FROM _pgttl_changed$sql$;
     END IF;
+    IF (context.policy).links IS NULL THEN
+        context.action.keeping_statement := $sql$WITH _pgttl_changed AS (
+    DELETE FROM {table}{using_path}
+    WHERE {picked}
+      AND {due}
+    RETURNING {returned}, {image} AS _pgttl_image)
+SELECT count(*) AS settled, {audit}, array_agg(_pgttl_image) AS images FROM _pgttl_changed$sql$;
+    END IF;
     RETURN context;
 END
 $$;

@@ -96,6 +96,8 @@ CREATE TYPE pgttl._action AS (
     -- For one policy, from "prepare".
     statement text,         -- a template over the parts of pgttl._statement, and these:
     parts jsonb,
+    keeping_statement text, -- the same, returning each row's {image} too; NULL if it has none
+    returns_images boolean, -- that one is in use
     returned text [],       -- columns that the statement must return, beside the audit's
     holds_rows boolean,     -- it has whole rows in memory
     only_counts boolean,    -- the statement returns nothing

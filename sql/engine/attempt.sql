@@ -34,6 +34,7 @@ DECLARE
     dependents pgttl._change[];
     listed pgttl._dependents[];
     keeping pgttl._keeping[];
+    kept pgttl._trash;
     before pgttl._change;
     missed bigint := 0;
     unfinished bigint := 0;
@@ -53,7 +54,8 @@ BEGIN
         RETURN ROW(NULL, 0, missed, NULL, NULL, NULL)::pgttl._attempt;
     END IF;
 
-    IF (context.policy).links IS NOT NULL OR action.follows_cascades OR (context.settings).undo_for > '0' THEN
+    IF (context.policy).links IS NOT NULL OR action.follows_cascades
+            OR ((context.settings).undo_for > '0' AND action.returns_images IS NOT TRUE) THEN
         SELECT * INTO listed, keeping FROM pgttl._lock_reach(context, leaf, tids);
     END IF;
 
@@ -63,6 +65,12 @@ BEGIN
     IF (context.policy).links IS NOT NULL THEN
         dependents := pgttl._delete_with_dependents(context, leaf, tids, listed[2:]);
         change := dependents[1];
+    ELSIF action.returns_images THEN
+        kept := pgttl._describe_kept(context, leaf, leaf, false);
+        SELECT x.* INTO change.settled, change.keys, change.data, kept.images
+        FROM pgttl._query(statement, context.moment, leaf, tids)
+            AS x (settled bigint, keys text, data text, images text[]);
+        keeping := CASE WHEN change.settled > 0 THEN ARRAY[ROW(leaf, NULL, kept)::pgttl._keeping] END;
     ELSIF action.only_counts THEN
         change.settled := pgttl._row_count(statement, context.moment, leaf, tids, locators);
     ELSE

@@ -13,9 +13,10 @@ CREATE OR REPLACE FUNCTION pgttl._printed_sql(value_sql text)
 RETURNS text LANGUAGE sql IMMUTABLE
 RETURN 'CASE num_nulls(' || value_sql || ') WHEN 0 THEN concat(' || value_sql || ') COLLATE "C" END';
 
-CREATE OR REPLACE FUNCTION pgttl._image_sql(columns text[])
+CREATE OR REPLACE FUNCTION pgttl._image_sql(columns text[], row_name text DEFAULT '_pgttl_row')
 RETURNS text LANGUAGE sql STABLE
-RETURN 'ARRAY[' || pgttl._list(columns, pgttl._printed_sql('_pgttl_row.%1$I')) || ']::text[]';
+RETURN 'ARRAY[' || pgttl._list(columns, pgttl._printed_sql(replace(quote_ident(row_name), '%', '%%') || '.%1$I'))
+|| ']::text[]';
 
 CREATE OR REPLACE FUNCTION pgttl._kept_columns(relation regclass)
 RETURNS TABLE (name text, number smallint, type_name text, base_type text) LANGUAGE sql STABLE AS $$
@@ -48,13 +49,37 @@ BEGIN
 END
 $$;
 
--- With undo_for, rows are read once they are locked, and it must be known just which of them will change.
+-- Can the change itself return all that is to be kept? It runs under the policy's path and locale, on which
+-- the printing of money and of names depends, also inside a type of the user's.
+CREATE OR REPLACE FUNCTION pgttl._can_return_images(context pgttl._context)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    target CONSTANT pgttl._target := context.target;
+BEGIN
+    RETURN (context.action).keeping_statement IS NOT NULL AND (context.due).guard IS NULL
+        AND NOT (target.has_children OR target.has_triggers)
+        AND NOT EXISTS (SELECT FROM pg_attribute AS a JOIN pg_type AS y ON y.oid = a.atttypid
+                        WHERE a.attrelid = target.relation AND a.attnum > 0 AND y.typtype <> 'e'
+                          AND (y.oid >= 10000 OR y.typtype = 'c' OR y.typname ~ '^_?(money|reg|pg_)'))
+        AND pgttl._implied_references(context.policy, target.relation) = '{}';
+END
+$$;
+
+-- Else rows are read once they are locked, and it must be known just which of them will change.
 CREATE OR REPLACE FUNCTION pgttl._prepare_keeping(context pgttl._context)
 RETURNS pgttl._context LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF (context.settings).undo_for > '0' THEN
         PERFORM pgttl._broken(context.policy, 'undo_for is set, but ' || pgttl._why_not_undoable(context));
         context.action.holds_rows := true;
+        IF pgttl._can_return_images(context) THEN
+            context.action.returns_images := true;
+            context.action.statement := (context.action).keeping_statement;
+            context.action.parts := (context.action).parts || jsonb_build_object('image', pgttl._image_sql(
+                ARRAY(SELECT c.name FROM pgttl._kept_columns((context.target).relation) AS c),
+                (context.policy).row_name) || '::text');
+            RETURN context;
+        END IF;
         context.action.locks_first := true;
         context.action.reads_first := (context.action).reads_first OR (context.due).guard IS NOT NULL
             OR (context.target).has_triggers;
@@ -77,11 +102,27 @@ BEGIN
 END
 $$;
 
+-- All that the trash says of some rows, but for their images and their batch.
+CREATE OR REPLACE FUNCTION pgttl._describe_kept(
+    context pgttl._context, leaf oid, relation oid, is_cleared boolean, OUT kept pgttl._trash
+)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    -- A partition's rows go back through its root, and an inheritance child's, with their own columns, to it.
+    kept.table_id := CASE WHEN pg_partition_root(leaf) IS NULL THEN leaf ELSE relation END;
+    kept.table_name := pgttl._name_parts(kept.table_id);
+    kept.is_own := (context.target).relation::oid = ANY (pgttl._ancestors(leaf));
+    kept.is_update := is_cleared OR (context.action).keeps_rows;
+    kept.archive := CASE WHEN NOT kept.is_update THEN pgttl._name_parts(pgttl._archive(context.policy)) END;
+    SELECT array_agg(c.name), array_agg(c.number), array_agg(c.type_name)
+    INTO kept.column_names, kept.column_numbers, kept.column_types FROM pgttl._kept_columns(kept.table_id) AS c;
+END
+$$;
+
 -- "changing" are locked, and begin with the policy's own rows. A row that is cleared and also deleted is kept once.
 CREATE OR REPLACE FUNCTION pgttl._take_images(context pgttl._context, changing pgttl._dependents[])
 RETURNS pgttl._keeping[] LANGUAGE plpgsql AS $$
 DECLARE
-    own CONSTANT regclass := (context.target).relation;
     keeping pgttl._keeping[];
     part record;
     kept pgttl._trash;
@@ -95,14 +136,7 @@ BEGIN
         FROM unnest(changing) AS d GROUP BY d.leaf, d.cleared IS NOT NULL
     LOOP
         CONTINUE WHEN part.tids = '{}';
-        -- A partition's rows go back through its root, and an inheritance child's, with their own columns, to it.
-        kept.table_id := CASE WHEN pg_partition_root(part.leaf) IS NULL THEN part.leaf ELSE part.relation END;
-        kept.table_name := pgttl._name_parts(kept.table_id);
-        kept.is_own := own::oid = ANY (pgttl._ancestors(part.leaf));
-        kept.is_update := part.is_cleared OR (context.action).keeps_rows;
-        kept.archive := CASE WHEN NOT kept.is_update THEN pgttl._name_parts(pgttl._archive(context.policy)) END;
-        SELECT array_agg(c.name), array_agg(c.number), array_agg(c.type_name)
-        INTO kept.column_names, kept.column_numbers, kept.column_types FROM pgttl._kept_columns(kept.table_id) AS c;
+        kept := pgttl._describe_kept(context, part.leaf, part.relation, part.is_cleared);
         kept.images := pgttl._images(part.leaf, part.tids, kept.column_names, '_pgttl_tid');
         keeping := keeping || ROW(part.leaf, part.tids, kept)::pgttl._keeping;
     END LOOP;
