@@ -68,8 +68,8 @@ def add_orders(db, table="shop_order"):
 
 
 def assert_expires(db, table="shop_order"):
-    assert db.count("pgttl.doctor() WHERE policy IS NOT NULL AND severity <> 'info'") == 0
     db(f"TRUNCATE {table} CASCADE")
+    assert db.rows("SELECT * FROM pgttl.doctor() WHERE policy <> '' AND severity <> 'info'") == []
     add_orders(db, table)
     assert (db.run(), db.ids(table), db.ids("shop_line")) == (1, [2, 3], [2])
 

@@ -197,10 +197,10 @@ def test_a_large_backlog_goes_in_heap_order_with_a_backdated_row(db, tree):
 def test_one_policys_backlog_does_not_delay_anothers_deadline(db):
     db.table(due=2000)
     db("CREATE TABLE u (id int PRIMARY KEY, expires_at timestamptz)")
-    db(f"INSERT INTO u VALUES (1, {PAST}), (2, now() + interval '700 ms')")
     db.declare()
     db.declare("u")
     db.configure(max_rows_per_second=1000)
+    db(f"INSERT INTO u VALUES (1, {PAST}), (2, now() + interval '700 ms')")
     assert db.run() == 2002
     order = db.column("SELECT policy FROM pgttl.batches ORDER BY batch")
     assert order[1] == "u"

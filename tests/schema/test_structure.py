@@ -65,6 +65,7 @@ def test_only_one_file_knows_citus():
 def test_every_action_states_every_trait(db):
     optional = {"argument", "rewritten_by", "compile"}
     from_prepare = {"statement", "returned", "unfinished_error", "unfinished_hint"}
+    from_prepare |= {"keeping_statement", "returns_images"}
     actions = db.column("SELECT to_jsonb(a) FROM pgttl._actions() a")
     files = {path.split("/")[1][:-4] for path in CODE if path.startswith("actions/")}
     assert {action["name"] for action in actions} == files - {"all"}

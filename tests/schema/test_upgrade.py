@@ -27,7 +27,8 @@ def test_in_place_it_keeps_all_that_was_stored_and_equals_a_fresh_install(old, n
     assert install(old.db.dsn).endswith(f"is updated to {Sources().release}")
     assert set(anchors) < set(old.db.column("SELECT oid FROM pg_statistic_ext"))
     assert old.stored(old.db) == before
-    assert set(old.db.findings()) == {"no_driver", "failing", "unindexed_foreign_key"}
+    findings = {"no_driver", "failing", "blocking_key", "unindexed_foreign_key"}
+    assert set(old.db.findings()) == findings
     fresh = Scene(new_db(), like=old).db
     assert old.db.column(GENERATED) == fresh.column(GENERATED)
     assert old.db.dump("-n", "pgttl") == fresh.dump("-n", "pgttl")
