@@ -94,6 +94,7 @@ CREATE OR REPLACE FUNCTION pgttl._action_archive(OUT action pgttl._action)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     action.argument := 'archive_to';
+    action.in_words := 'moved to {archive_to}';
     action.privileges := '{DELETE}';
     action.rewritten_by := '4';
     action.removes_rows := true;

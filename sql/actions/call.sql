@@ -66,6 +66,7 @@ CREATE OR REPLACE FUNCTION pgttl._action_call(OUT action pgttl._action)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     action.argument := 'routine';
+    action.in_words := 'passed to {routine}';
     action.privileges := '{DELETE,UPDATE}';
     action.removes_rows := false;
     action.hides_rows := false;

@@ -42,6 +42,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._action_delete(OUT action pgttl._action)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    action.in_words := 'deleted';
     action.privileges := '{DELETE}';
     action.rewritten_by := '4';
     action.removes_rows := true;

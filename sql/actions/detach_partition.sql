@@ -11,6 +11,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._action_detach_partition(OUT action pgttl._action)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    action.in_words := 'detached with their partition';
     action.privileges := '{DELETE}';
     action.removes_rows := true;
     action.hides_rows := false;

@@ -12,6 +12,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgttl._action_drop_partition(OUT action pgttl._action)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    action.in_words := 'dropped with their partition';
     action.privileges := '{DELETE}';
     action.removes_rows := true;
     action.hides_rows := false;

@@ -42,7 +42,7 @@ BEGIN
         SELECT c FROM unnest(reading.columns) AS c
         WHERE pgttl._assigns(policy.search_path, policy.changes, draft.row_sql, c) ORDER BY c);
     PERFORM pgttl._refuse(
-        NOT policy.assigned_columns && draft.due_columns AND NOT EXISTS (
+        (policy.assigned_columns && draft.due_columns) IS NOT TRUE AND NOT EXISTS (
             SELECT FROM pg_attribute AS a
             WHERE a.attrelid = draft.relation AND a.attname = ANY (draft.due_columns) AND a.attgenerated <> ''),
         '22023', 'changes touch neither the deadline nor only_when, so the row would stay due for ever',
@@ -83,6 +83,7 @@ CREATE OR REPLACE FUNCTION pgttl._action_update(OUT action pgttl._action)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     action.argument := 'changes';
+    action.in_words := 'changed to {changes}';
     action.privileges := '{}';  -- UPDATE on the assigned columns, which every action needs
     action.rewritten_by := '2';
     action.removes_rows := false;

@@ -150,4 +150,5 @@ RETURNS TABLE (key jsonb, due_at timestamptz) LANGUAGE sql AS $$
         jsonb_build_object('as_of', as_of, 'max_rows', max_rows), 'own')) AS x (key jsonb, due_at timestamptz)
 $$;
 
-COMMENT ON FUNCTION pgttl.due_rows IS 'The keys of the rows that would be due at a moment, oldest first. Changes nothing.';
+COMMENT ON FUNCTION pgttl.due_rows IS
+'The keys of the rows that would be due at a moment, oldest first. Changes nothing.';

@@ -82,6 +82,7 @@ CREATE TYPE pgttl._due AS (
 CREATE TYPE pgttl._action AS (
     name text,
     argument text,          -- the argument of create_policy that it needs, if any
+    in_words text,          -- ends "rows are ..."; it may have that argument as a {part}
     privileges text [],     -- what a role needs on the table to make the same change itself
     rewritten_by text,      -- pg_rewrite.ev_type of the rules that would change its statement, if any
     removes_rows boolean,   -- it ages rows out; its events need emit_deletes

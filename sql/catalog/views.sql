@@ -60,6 +60,16 @@ WHERE
         WHERE p.id = x.policy_id AND pgttl._owns(p.home)
     );
 
+CREATE OR REPLACE VIEW pgttl._settled_by_day WITH (security_barrier) AS
+SELECT
+    b.policy_id,
+    timezone('UTC', b.settled_at)::date AS settled_on,
+    sum(b.row_count) AS settled
+FROM pgttl._batches AS b
+INNER JOIN pgttl._policies AS p ON b.policy_id = p.id
+WHERE b.part_of IS NULL AND pgttl._may_watch(p.home)
+GROUP BY b.policy_id, settled_on;
+
 CREATE OR REPLACE VIEW pgttl._own_subscriptions WITH (security_barrier, check_option = cascaded) AS
 SELECT * FROM pgttl._subscriptions
 WHERE pgttl._owns(home);

@@ -6,13 +6,6 @@ RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
     SELECT jsonb_build_object('severity', severity, 'finding', finding, 'problem', problem, 'remedy', remedy)
 $$;
 
-CREATE OR REPLACE FUNCTION pgttl._period_in_words(span interval)
-RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT coalesce(string_agg(format('%s %s%s', amount, unit, CASE WHEN amount <> 1 THEN 's' END), ' '), 'no time')
-    FROM unnest('{year,month,day,hour,minute,second}'::text[]) AS unit, date_part(unit, span) AS amount
-    WHERE amount <> 0
-$$;
-
 -- Deadlines that do not mean what they say, a guard that is NULL, and rows that no partition action takes.
 CREATE OR REPLACE FUNCTION pgttl._examine_data(context pgttl._context)
 RETURNS SETOF jsonb LANGUAGE plpgsql AS $$

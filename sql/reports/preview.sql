@@ -22,13 +22,16 @@ BEGIN
                  THEN pgttl._cascades((context.target).relation, pgttl._child_tables(context.policy)) ELSE '{}' END)
         FROM pgttl._query(pgttl._statement(context, $sql$
             SELECT count(*) FILTER (WHERE free), count(*) FILTER (WHERE NOT free), count(*),
-                   count(*) FILTER (WHERE never), min(due_at) FILTER (WHERE free)
+                   count(*) FILTER (WHERE never), min(due_at) FILTER (WHERE free), {oldest_row}
             FROM (SELECT CASE WHEN {lapsed} THEN CASE WHEN {ripe} THEN {unheld} END END,
                          CASE WHEN {lapsed} THEN {group_due_at} END,
-                         ({due_at} < 'infinity') IS NOT TRUE
-                  FROM {from} WHERE {scope}) AS x (free, due_at, never)$sql$, jsonb_build_object(
+                         ({due_at} < 'infinity') IS NOT TRUE, CASE WHEN {pending} THEN {mark} END
+                  FROM {from} WHERE {scope}) AS x (free, due_at, never, mark)$sql$, jsonb_build_object(
             'ripe', coalesce(groups.surveyed, 'true'), 'unheld', free,
-            'group_due_at', pgttl._own_due_at_sql(context.due))
-        ), context.moment) AS x (due bigint, held bigint, in_scope bigint, no_deadline bigint, oldest_due timestamptz));
+            'group_due_at', pgttl._own_due_at_sql(context.due),
+            'oldest_row', CASE WHEN pgttl._has_no_deadline(context.policy) THEN 'NULL::timestamptz' ELSE format(
+                'CAST(%s AS timestamptz)', pgttl._instant_sql(context.policy, 'min(mark)')) END)
+        ), context.moment) AS x (
+            due bigint, held bigint, in_scope bigint, no_deadline bigint, oldest_due timestamptz, oldest_row timestamptz));
 END
 $$;

@@ -14,7 +14,8 @@ CREATE TYPE pgttl._batch_report AS (
 CREATE OR REPLACE FUNCTION pgttl._admit(policy_id bigint, operation text, arguments jsonb)
 RETURNS pgttl._policies LANGUAGE plpgsql AS $$
 DECLARE
-    needs CONSTANT text := CASE WHEN operation IN ('look', 'preview', 'explain', 'examine', 'index') THEN NULL
+    needs CONSTANT text := CASE WHEN operation IN ('look', 'preview', 'explain', 'examine', 'index', 'forecast',
+                                                   'survey') THEN NULL
                                 WHEN operation IN ('batch', 'settle', 'settle_all', 'retry', 'refresh', 'overrun',
                                                    'keep_place') THEN 'drive'
                                 WHEN operation = 'expire' THEN 'expire' ELSE 'own' END;
@@ -137,6 +138,11 @@ BEGIN
             RETURN to_jsonb(pgttl._expire(policy, arguments -> 'key', arguments ->> 'reason'));
         WHEN 'preview' THEN
             RETURN pgttl._count_rows(pgttl._open(policy, 'ACCESS SHARE'));
+        WHEN 'forecast' THEN
+            RETURN pgttl._count_steps(policy, (arguments ->> 'horizon')::interval, (arguments ->> 'step')::interval,
+                                      (arguments ->> 'after')::interval);
+        WHEN 'survey' THEN
+            RETURN pgttl._survey(pgttl._open(policy, 'ACCESS SHARE'));
         WHEN 'explain' THEN
             RETURN pgttl._explain(pgttl._open(policy, 'ACCESS SHARE'));
         WHEN 'examine', 'advise' THEN

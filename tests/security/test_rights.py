@@ -256,7 +256,9 @@ def test_every_grant_is_listed_even_under_default_privileges(bare):
         "_own_holds": "INSERT",
         "_releasable_holds": "DELETE SELECT",
         "_own_trash": "DELETE INSERT SELECT UPDATE",
-        **dict.fromkeys(["_holds_in_force", "holds", "trash", "history"], "SELECT"),
+        **dict.fromkeys(
+            ["_holds_in_force", "_settled_by_day", "holds", "trash", "history"], "SELECT"
+        ),
         "_allowed_requests": "INSERT SELECT",
         "_claimable_events": "DELETE SELECT UPDATE",
     }

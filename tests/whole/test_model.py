@@ -204,6 +204,21 @@ class Machine(RuleBasedStateMachine):
             expected = 0 if name in self.paused else self.expire(name, now, list(self.rows))
             assert self.db.run(name) == expected
 
+    @rule(name=NAMES, years=st.sampled_from([1, 7]))
+    def forecast(self, name, years):
+        if name in self.policies:
+            query = "SELECT * FROM pgttl.forecast(%s, '300 years', %s * interval '1 year')"
+            times = self.deadlines(name)
+            for step in self.db.records(query, name, years):
+                since = [at for at in times if step.starts_at is None or at > step.starts_at]
+                assert step.due == sum(at <= step.ends_at for at in since)
+
+    @rule(name=NAMES, key=IDS)
+    def look_up(self, name, key):
+        if name in self.policies and self.keyed:
+            query = "SELECT count(*) FROM pgttl.lookup(%s, to_jsonb(%s)) WHERE batch > %s"
+            assert self.db.one(query, name, key, self.since) == self.audit.count((name, key))
+
     def deadlines(self, name):
         return sorted(filter(None, (self.due_at(name, key) for key in self.rows)))
 
