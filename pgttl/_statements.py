@@ -29,11 +29,15 @@ def identifier(*names: str) -> str:
     return sql.Identifier(*names).as_string(None)
 
 
+def has_clear_unit(period: str) -> bool:
+    return len(period) < 200 and bool(_CLEAR_PERIOD.fullmatch(period.strip()))
+
+
 def _period(key: str, item: object) -> str:
     if isinstance(item, timedelta):
         rest = item - timedelta(days=item.days)
         return f"{item.days} days" + (f" {rest}" if rest else "")
-    if isinstance(item, str) and len(item) < 200 and _CLEAR_PERIOD.fullmatch(item.strip()):
+    if isinstance(item, str) and has_clear_unit(item):
         return item
     raise UsageError(
         f"{key}={item!r} has no clear unit: PostgreSQL reads 90 as seconds and 6m as minutes."

@@ -11,8 +11,8 @@ import psycopg
 from pgttl._connection import SAFE_PATH, Connection, Row, connect, value
 from pgttl._errors import Error, describe, printable
 from pgttl.cli._policy_file import Declaration
-from pgttl.cli._reports import progress_bars
 from pgttl.cli._schemas import expand
+from pgttl.cli._terminal import progress_bars
 from pgttl.schema._releases import connect_installed
 
 # The SQLSTATE of a notice that gives CREATE INDEX statements, which apply runs itself.

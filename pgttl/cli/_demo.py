@@ -14,7 +14,7 @@ from rich.text import Text
 from pgttl._connection import Connection, connect, value
 from pgttl._errors import Error
 from pgttl._waiting import Stop
-from pgttl.cli import _reports
+from pgttl.cli import _terminal
 from pgttl.cli._server import ThrowawayServer, binaries
 from pgttl.schema import _installer
 from pgttl.schema._releases import INSTALLED
@@ -25,13 +25,16 @@ _TABLES = """
 CREATE TABLE decisions (id int PRIMARY KEY, status text, expires_at timestamptz);
 CREATE TABLE deliveries (id int PRIMARY KEY, status text, created_at timestamptz)"""
 _POLICIES = """\
-SELECT pgttl.create_policy('decisions', 'expires_at', only_when => $$status = 'open'$$,
+SELECT pgttl.create_policy('decisions', 'expires_at',
+    only_when => $$status = 'open'$$,
     action => 'update', changes => $$status = 'expired'$$);
 SELECT pgttl.create_policy('deliveries', 'created_at', after => '90 days');
 SELECT pgttl.create_policy('deliveries', 'created_at', after => '7 days',
-    name => 'failed_deliveries', only_when => $$status IN ('dead', 'suppressed')$$);"""
+    name => 'failed_deliveries',
+    only_when => $$status IN ('dead', 'suppressed')$$);"""
 _ROWS = """\
-INSERT INTO decisions SELECT n, 'open', now() + n * interval '0.7 s' FROM generate_series(1, 5) n;
+INSERT INTO decisions SELECT n, 'open', now() + n * interval '0.7 s'
+FROM generate_series(1, 5) n;
 UPDATE decisions SET status = 'approved' WHERE id = 3;
 INSERT INTO deliveries VALUES
     (1, 'dead',    now() - interval '168 hours' + interval '1.7 s'),
@@ -54,7 +57,8 @@ _SAFETY = """\
 CREATE TABLE logins AS SELECT n AS id, now() - n * interval '1 hour' AS at
 FROM generate_series(1, 4000) n;
 ALTER TABLE logins ADD PRIMARY KEY (id);
-SELECT pgttl.configure(NULL, 'brake_above', '25%'), pgttl.configure(NULL, 'undo_for', '3 days');"""
+SELECT pgttl.configure(NULL, 'brake_above', '25%');
+SELECT pgttl.configure(NULL, 'undo_for', '3 days');"""
 _LARGE_MISTAKE = "SELECT pgttl.create_policy('logins', 'at', after => '6m');  -- meant as 6 months"
 _SMALL_MISTAKE = "SELECT pgttl.alter_policy('logins', after => '160 days');  -- meant as 180"
 _UNDO = "CALL pgttl.undo('logins');"
@@ -115,7 +119,7 @@ def _show_logins(conn: Connection, out: Console, awaited: str) -> None:
         if time.monotonic() > give_up_at:
             raise Error(f"the policy logins did not come to {awaited} within a minute")
         time.sleep(0.05)
-    out.print(_reports.table(rows, list(rows[0])))
+    out.print(_terminal.Listing(rows, list(rows[0])))
 
 
 def _make_mistakes(conn: Connection, out: Console) -> None:
@@ -135,7 +139,7 @@ def _make_mistakes(conn: Connection, out: Console) -> None:
 
 
 def demo(dsn: str | None) -> None:
-    out = _reports.console()
+    out = _terminal.console()
     with ExitStack() as stack:
         if dsn is None:
             out.print("Starting a throwaway PostgreSQL...", style="dim")
@@ -149,5 +153,5 @@ def demo(dsn: str | None) -> None:
         out.print("\nThey expire, and pgttl.audit records it", style="bold")
         _watch(conn, out)
         out.print("\nWhat is left", style="bold")
-        out.print(_reports.table(conn.execute(_LEFT).fetchall(), ["table", "id", "status"]))
+        out.print(_terminal.Listing(conn.execute(_LEFT).fetchall(), ["table", "id", "status"]))
         _make_mistakes(conn, out)

@@ -12,8 +12,11 @@ import psycopg
 
 from pgttl import __version__
 from pgttl._errors import Error, UsageError, describe
+from pgttl.cli._audit_command import audit
+from pgttl.cli._options import say
 from pgttl.cli._policy_commands import apply, pause, resume
-from pgttl.cli._report_commands import doctor, explain, preview, status
+from pgttl.cli._reading_commands import doctor, explain, forecast, preview, status, suggest
+from pgttl.cli._report_command import report
 from pgttl.cli._run_command import run
 from pgttl.cli._safety_commands import approve, hold, release_hold, undo
 from pgttl.cli._schema_commands import install, install_extension, uninstall
@@ -24,7 +27,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (Error, psycopg.Error, UnicodeError) as error:
-            click.echo(f"pgttl: {describe(error)}", err=True)
+            say(f"pgttl: {describe(error)}")
             ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 
@@ -48,6 +51,6 @@ def _demo(dsn: str | None) -> None:
 
 for _command in (
     install, install_extension, uninstall, run, status, preview, explain, doctor, apply, pause,
-    resume, approve, undo, hold, release_hold,
+    resume, approve, undo, hold, release_hold, suggest, forecast, audit, report,
 ):  # fmt: skip
     main.add_command(_command)

@@ -1,5 +1,9 @@
 """What several commands share: options, arguments, and passing the server's warnings on."""
 
+import shutil
+import sys
+import textwrap
+
 import click
 import psycopg
 
@@ -11,5 +15,16 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 policy_argument = click.argument("policy", required=False)
 
 
+def say(text: str, *, err: bool = True) -> None:
+    """One line for a program, and broken between words for a person."""
+    text = printable(text)
+    if (sys.stderr if err else sys.stdout).isatty():
+        width = shutil.get_terminal_size().columns
+        text = textwrap.fill(
+            text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+    click.echo(text, err=err)
+
+
 def warn(notice: psycopg.errors.Diagnostic) -> None:
-    click.echo(printable(notice.message_primary or ""), err=True)
+    say(notice.message_primary or "")

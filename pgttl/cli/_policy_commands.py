@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from pgttl._errors import Error, printable
-from pgttl.cli._options import dsn_option, json_option, policy_argument, warn
-from pgttl.cli._report_commands import show
+from pgttl._errors import Error
+from pgttl.cli._options import dsn_option, json_option, policy_argument, say, warn
+from pgttl.cli._reading_commands import show
 from pgttl.schema._releases import connect_installed
 
 
@@ -23,9 +23,6 @@ from pgttl.schema._releases import connect_installed
 def apply(file: Path, dsn: str, as_json: bool, dry_run: bool, prune: bool, yes: bool) -> None:
     """Make the policies match a TOML file."""
     from pgttl.cli import _apply, _policy_file
-
-    def say(text: str) -> None:
-        click.echo(printable(text), err=True)
 
     declarations = _policy_file.read(file)
     if sys.stdin.isatty() and not (dry_run or yes):
@@ -43,7 +40,7 @@ def _switch(dsn: str, policy: str | None, call: str, done: str, *params: object)
         conn.add_notice_handler(warn)
         conn.execute(call, [policy, *params])
         for row in conn.execute("SELECT name FROM pgttl._find_all(%s, 'own')", [policy]):
-            click.echo(printable(f"{row['name']}: {done}"))
+            say(f"{row['name']}: {done}", err=False)
 
 
 @click.command("pause")
@@ -51,7 +48,7 @@ def _switch(dsn: str, policy: str | None, call: str, done: str, *params: object)
 @dsn_option
 @click.option("--duration", metavar="INTERVAL", help="Resume after this long, like '2 hours'.")
 def pause(policy: str | None, dsn: str, duration: str | None) -> None:
-    """Stop a policy, or all of yours, after the running batch."""
+    """Stop a policy, or all of yours, between batches."""
     _switch(dsn, policy, "SELECT pgttl.pause(%s, %s::interval)", "paused", duration)
 
 

@@ -26,7 +26,7 @@ def _progress() -> Iterator[Track | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    from pgttl.cli._reports import progress_bars
+    from pgttl.cli._terminal import progress_bars
 
     with progress_bars() as bars:
 

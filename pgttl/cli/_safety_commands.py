@@ -3,8 +3,7 @@
 import click
 
 from pgttl._connection import value
-from pgttl._errors import printable
-from pgttl.cli._options import dsn_option, warn
+from pgttl.cli._options import dsn_option, say, warn
 from pgttl.schema._releases import connect_installed
 
 _KEPT = """SELECT relation, sum(row_count)::bigint AS rows FROM pgttl.trash
@@ -20,7 +19,7 @@ def approve(policy: str, dsn: str) -> None:
     """Let the rows that are due now through the brake."""
     with connect_installed(dsn) as conn:
         rows = value(conn, "SELECT pgttl.approve(%s)", policy)
-    click.echo(printable(f"{policy}: {rows:,} rows approved"))
+    say(f"{policy}: {rows:,} rows approved", err=False)
 
 
 @click.command("undo")
@@ -32,18 +31,19 @@ def approve(policy: str, dsn: str) -> None:
 @click.option("--until", metavar="TIME", help="Only batches up to then.")
 @click.option("--dry-run", is_flag=True, help="Count the kept rows; change nothing.")
 def undo(policy: str, dsn: str, since: str | None, until: str | None, dry_run: bool) -> None:
-    """Pause a policy, and put back the rows that undo_for has kept."""
+    """Pause a policy, and put back the rows that it has kept."""
     with connect_installed(dsn) as conn:
         conn.execute("SELECT pgttl._find(%s, 'own')", [policy])
         if not dry_run:
             conn.add_notice_handler(warn)
             call = "CALL pgttl.undo(%s, %s::timestamptz, %s::timestamptz)"
             rows = value(conn, call, policy, since, until)
-            click.echo(printable(f"{policy}: {rows:,} rows restored; it is paused"))
+            say(f"{policy}: {rows:,} rows restored; it is paused", err=False)
         kept = conn.execute(_KEPT, [policy, since, until]).fetchall()
     if dry_run:
         lines = [f"{row['relation']}: {row['rows']:,} rows would go back" for row in kept]
-        click.echo("\n".join(map(printable, lines)) or "No rows are kept.")
+        for line in list(lines) or ["No rows are kept."]:
+            say(line, err=False)
     elif kept:
         raise click.exceptions.Exit(1)
 
@@ -62,7 +62,7 @@ def hold(
     call = "SELECT pgttl.hold(%s, %s, %s, %s, %s)"
     with connect_installed(dsn) as conn:
         conn.execute(call, [name, table, condition, reason, duration])
-    click.echo(printable(f"{name}: placed"))
+    say(f"{name}: placed", err=False)
 
 
 @click.command("release-hold")
@@ -72,4 +72,4 @@ def release_hold(name: str, dsn: str) -> None:
     """End a hold."""
     with connect_installed(dsn) as conn:
         conn.execute("SELECT pgttl.release_hold(%s)", [name])
-    click.echo(printable(f"{name}: released"))
+    say(f"{name}: released", err=False)

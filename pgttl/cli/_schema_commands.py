@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from pgttl._connection import connect, value
-from pgttl.cli._options import dsn_option
+from pgttl.cli._options import dsn_option, say
 from pgttl.schema import _installer
 from pgttl.schema._releases import INSTALLED
 from pgttl.schema._sources import Sources
@@ -26,9 +26,9 @@ def install(dsn: str, prints: bool) -> None:
     warnings: list[str] = []
     with connect(dsn) as conn:
         is_first = not value(conn, INSTALLED)
-        click.echo(_installer.install_release(conn, Sources(), warnings.append))
+        say(_installer.install_release(conn, Sources(), warnings.append), err=False)
     for warning in warnings:
-        click.echo(f"warning: {warning}")
+        say(f"warning: {warning}", err=False)
     if is_first:
         click.echo(_ADVICE)
 
@@ -38,7 +38,7 @@ def install(dsn: str, prints: bool) -> None:
 @click.option("--to", type=click.Path(path_type=Path), help="Write to this folder instead.")
 def install_extension(pg_config: str, to: Path | None) -> None:
     """Write the files for CREATE EXTENSION pgttl."""
-    click.echo(_installer.write_extension(Sources(), to, pg_config))
+    say(_installer.write_extension(Sources(), to, pg_config), err=False)
 
 
 @click.command("uninstall")
@@ -47,4 +47,4 @@ def install_extension(pg_config: str, to: Path | None) -> None:
 def uninstall(dsn: str, force: bool) -> None:
     """Remove pgttl and its audit. Your tables stay."""
     with connect(dsn) as conn:
-        click.echo(_installer.uninstall(conn, force=force))
+        say(_installer.uninstall(conn, force=force), err=False)

@@ -54,7 +54,7 @@ def test_only_the_protocol_module_speaks_the_protocol():
 def test_the_command_starts_without_the_libraries_of_the_listener_and_the_reports():
     script = "import sys, pgttl.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    assert {"prometheus_client", "rich", "werkzeug"} & set(loaded) == set()
+    assert {"jinja2", "prometheus_client", "pygal", "rich", "werkzeug"} & set(loaded) == set()
 
 
 def test_nothing_imports_from_a_test_module_or_conftest():

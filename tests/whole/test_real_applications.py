@@ -1,11 +1,13 @@
 """On identical copies, the recipes leave the rows that the applications' own commands leave."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.installing import restore
+from tests.support.installing import install, restore
+from tests.support.processes import cli
 from tests.support.recipes import RECIPES
 
 pytestmark = pytest.mark.slow
@@ -87,3 +89,18 @@ def test_the_same_rows_are_left(db, bare, title):
         rows = f"SELECT t::text FROM {table} t ORDER BY id"
         assert db.column(rows) == bare.column(rows), table
         assert 0 < db.count(table) < before[table], table
+
+
+def test_suggest_finds_their_deadlines_and_invents_no_period(bare, tmp_path):
+    in_django(bare, f"call_command('migrate', verbosity=0){TOKENS}{REVISIONS}")
+    (file := tmp_path / "policies.toml").write_text(cli("suggest", "--dsn", bare.dsn).stdout)
+    install(bare.dsn)
+    assert cli("apply", file, "--dsn", bare.dsn).returncode == 0
+    declared = dict(bare.rows("SELECT policy, deadline FROM pgttl.policies WHERE paused"))
+    tokens = ("accesstoken", "devicegrant", "grant", "idtoken")
+    assert declared == {f"oauth2_provider_{name}": "expires" for name in tokens}
+    undecided = re.findall(r'^# name = "(.*)"\n# deadline = "(.*)"', file.read_text(), re.M)
+    assert dict(undecided) == {
+        "oauth2_provider_refreshtoken": "revoked",
+        "reversion_revision": "date_created",
+    }

@@ -1,0 +1,1 @@
+"""`pgttl report`: the evidence for an auditor, and the page that shows it."""

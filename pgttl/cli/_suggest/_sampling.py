@@ -1,0 +1,165 @@
+"""One table's evidence, from a sample of its blocks."""
+
+import json
+from dataclasses import dataclass
+
+from pgttl._connection import Connection, Row, value
+from pgttl._statements import literal
+from pgttl.cli._suggest import _words
+from pgttl.cli._suggest._catalog import Column, Table, gently
+from pgttl.cli._suggest._deadlines import JSON, TEXT, Deadline, Probe, candidates, could_hold_one
+from pgttl.cli._suggest._words import Meaning
+
+AGES_IN_DAYS = (0, 30, 90, 365)
+_SAMPLED_BLOCKS = 128
+_PROBED_ROWS = 200
+# A time of creation alone is reason enough for a table of this many rows.
+_MANY_ROWS = 10_000
+# Times before 1980 are likelier to stand for "never", or to be in another unit.
+_PLAUSIBLE_SINCE = 315_532_800
+_SIZE = """
+WITH RECURSIVE tree (member) AS (
+    SELECT %s::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = member)
+SELECT coalesce(sum({prefix}_relation_size(member)), 0)::float8
+           / current_setting('block_size')::int AS blocks,
+       coalesce(sum({prefix}_total_relation_size(member)), 0)::float8 AS bytes,
+       bool_or(relkind = 'f') AS has_foreign_part
+FROM tree JOIN pg_class ON oid = member WHERE relkind <> 'p'"""
+
+
+@dataclass(frozen=True)
+class Share:
+    rows: float
+    bytes: float
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    table: Table
+    deadline: Deadline
+    scope: list[str]
+    keeping_flags: list[str]
+    is_sampled: bool
+    whole: Share
+    older_than: dict[int, Share]  # in scope and not kept, by AGES_IN_DAYS
+    oldest_days: float | None
+    has_implausible_times: bool
+
+
+def examine(conn: Connection, table: Table) -> Suggestion | None:
+    if not any(could_hold_one(column, table) for column in table.columns):
+        return None
+    with gently(conn, seconds=10):
+        prefix = "citus" if table.is_distributed else "pg"
+        (size,) = conn.execute(_SIZE.format(prefix=prefix), [table.oid])
+        # A foreign table ignores TABLESAMPLE, and can have no policy.
+        if size["has_foreign_part"]:
+            return None
+        percent = min(100, 100 * _SAMPLED_BLOCKS / max(size["blocks"], 1))
+        sample = f"{table.relation} TABLESAMPLE SYSTEM ({percent}) REPEATABLE (0)"
+        probe, keys = _probe(conn, table, sample)
+        found = []
+        for deadline in candidates(table, probe, keys):
+            scope = _likely_scope(table, deadline, probe)
+            flags = [c.quoted for c in table.columns if _is_flag(c, table, _words.KEEPING)]
+            counts = _count(conn, sample, deadline, scope + [f"{f} IS NOT TRUE" for f in flags])
+            each = size["bytes"] / max(counts["rows"], 1)
+            whole, *older = (
+                Share(rows * 100 / percent, rows * each)
+                for rows in (counts["rows"], *counts["older"])
+            )
+            suggestion = Suggestion(
+                table, deadline, scope, flags, percent < 100, whole,
+                dict(zip(AGES_IN_DAYS, older, strict=True)), counts["oldest_days"],
+                counts["has_implausible_times"],
+            )  # fmt: skip
+            if _is_worth_it(suggestion):
+                found.append(suggestion)
+    # A column that is never filled in is a last resort.
+    return min(
+        found,
+        key=lambda s: (s.oldest_days is None, s.deadline.meaning, -s.older_than[0].rows),
+        default=None,
+    )
+
+
+def _is_worth_it(suggestion: Suggestion) -> bool:
+    meaning, name = suggestion.deadline.meaning, suggestion.table.name
+    if meaning == Meaning.EXPIRY:
+        return True
+    if suggestion.oldest_days is None:
+        return False
+    if _words.is_lasting(name):
+        return meaning == Meaning.ENDING
+    return (
+        meaning == Meaning.ENDING or _words.is_passing(name) or suggestion.whole.rows >= _MANY_ROWS
+    )
+
+
+def _is_flag(column: Column, table: Table, known: frozenset[str]) -> bool:
+    return column.type == "bool" and _words.gist(column.name, table.name) in known
+
+
+def _is_status(column: Column, table: Table) -> bool:
+    is_named = _words.gist(column.name, table.name) in _words.STATUS_COLUMNS
+    return is_named and column.type in (*TEXT, "enum")
+
+
+def _probe(conn: Connection, table: Table, sample: str) -> tuple[Probe, dict[str, Probe]]:
+    columns = [c for c in table.columns if could_hold_one(c, table) or _is_status(c, table)]
+    # format() casts nothing, and so runs no function of the table's owner.
+    cells = [
+        f"""CASE WHEN pg_column_size({c.quoted}) < 20000 AND {c.type}_typeof({c.quoted}) = 'object'
+            THEN (SELECT json_object_agg(key, left(value, 64))::text
+                  FROM {c.type}_each_text(probed.{c.quoted}) AS pair (key, value)) END"""
+        if c.type in JSON
+        else f"nullif(left(format('%s', {c.quoted}), 64), '')"
+        for c in columns
+    ]
+    rows = value(
+        conn,
+        f"""SELECT json_agg(ARRAY[{", ".join(cells)}]) FROM (
+            SELECT {", ".join(c.quoted for c in columns)} FROM {sample}
+            ORDER BY hashtid(ctid) LIMIT {_PROBED_ROWS}) AS probed""",
+    )
+    probe: Probe = {}
+    keys: dict[str, Probe] = {}
+    for column, texts in zip(columns, zip(*rows or [], strict=True), strict=False):
+        probe[column.name] = [text for text in texts if text is not None]
+        for text in probe[column.name] if column.type in JSON else ():
+            for key, item in json.loads(text).items():
+                if item is not None:
+                    keys.setdefault(column.name, {}).setdefault(key, []).append(item)
+    return probe, keys
+
+
+def _likely_scope(table: Table, deadline: Deadline, probe: Probe) -> list[str]:
+    """Conditions that leave out the rows which still seem to be in use."""
+    expires = deadline.meaning == Meaning.EXPIRY
+    known = _words.UNTAKEN if expires else _words.FINISHED
+    scope = []
+    for column in table.columns:
+        if _is_status(column, table):
+            states = sorted({text for text in probe.get(column.name, []) if text.lower() in known})
+            if states:
+                scope.append(f"{column.quoted} IN ({', '.join(map(literal, states))})")
+        elif deadline.meaning == Meaning.CREATION and _is_flag(column, table, known):
+            scope.append(column.quoted)
+    return scope
+
+
+def _count(conn: Connection, sample: str, deadline: Deadline, conditions: list[str]) -> Row:
+    plausible = f"seconds >= {_PLAUSIBLE_SINCE}"
+    now = "date_part('epoch', now())"
+    older = [
+        f"count(*) FILTER (WHERE {plausible} AND seconds <= {now} - {days} * 86400)"
+        for days in AGES_IN_DAYS
+    ]
+    (counts,) = conn.execute(
+        f"""SELECT count(*) AS rows, ARRAY[{", ".join(older)}] AS older,
+            ({now} - min(seconds) FILTER (WHERE {plausible})) / 86400 AS oldest_days,
+            count(*) FILTER (WHERE NOT {plausible}) > 0 AS has_implausible_times
+        FROM (SELECT CASE WHEN {" AND ".join(conditions) or "true"} THEN {deadline.seconds_sql} END
+              FROM {sample} OFFSET 0) AS each_row (seconds)"""
+    )
+    return counts
