@@ -110,3 +110,19 @@ def test_the_safety_page_loses_no_row(db, tmp_path):
     assert printed.count("1600") == 3  # approved, settled and restored
     assert sum('"after": "6 years"' in line for line in printed) > 1600
     assert (db.run(), db.count("orders")) == (0, 4000)
+
+
+def test_the_examples_of_the_reference_and_of_seeing_run(db):
+    db("""CREATE TABLE orders (id int PRIMARY KEY, status text, closed_at timestamptz);
+          CREATE TABLE sessions (id int PRIMARY KEY, expires_at timestamptz);
+          INSERT INTO orders VALUES (7, 'open', now()); INSERT INTO sessions VALUES (7, now())""")
+    db.declare("sessions")
+    db.run()
+    *_, forecast, lookup = (
+        db.rows(x) for x in blocks("sql.md", "sql") + blocks("seeing.md", "sql")
+    )
+    assert (len(forecast), lookup[0][1:], db.ids("orders")) == (8, ("delete", "ttl"), [])
+
+
+def test_each_routine_of_the_reference_has_a_sentence():
+    assert re.findall(r"^### (`.*`)\n\n[#`]{2}", TEXT["sql.md"], re.M) == []
