@@ -8,7 +8,19 @@ from pathlib import Path
 import click
 import psutil
 
-from bench import backlog, bounds, lag, mongodb, record, rules, safety, schemas, slow, writers
+from bench import (
+    backlog,
+    bounds,
+    lag,
+    mongodb,
+    record,
+    rules,
+    safety,
+    schemas,
+    seeing,
+    slow,
+    writers,
+)  # fmt: skip
 from bench.lab import SETTINGS, Lab, Result
 from tests.support.server import Server
 
@@ -19,6 +31,7 @@ _COMPARISONS = {
         writers.bystanders, lag.lone, lag.busy, lag.idle, backlog.growth, lag.many_policies,
         backlog.footprint, bounds.bounds, slow.slow, mongodb.mongodb,
         rules.periods, rules.keep_last, rules.children, safety.safety, schemas.schemas,
+        seeing.lookup, seeing.suggest,
     )
 }  # fmt: skip
 

@@ -152,7 +152,7 @@ def _count(conn: Connection, sample: str, deadline: Deadline, conditions: list[s
     plausible = f"seconds >= {_PLAUSIBLE_SINCE}"
     now = "date_part('epoch', now())"
     older = [
-        f"count(*) FILTER (WHERE {plausible} AND seconds <= {now} - {days} * 86400)"
+        f"count(*) FILTER (WHERE {plausible} AND seconds <= (SELECT {now} - {days} * 86400))"
         for days in AGES_IN_DAYS
     ]
     (counts,) = conn.execute(
