@@ -93,6 +93,19 @@ def test_every_value_comes_back_exactly(db, rows, action, keyed):
     assert stored(db, "t", "old") == before
 
 
+@pytest.mark.parametrize(
+    ("kind", "value"), [("regclass", "t"), ("regclass[]", "{t}"), ("named", "(t)")]
+)
+def test_a_value_that_prints_by_the_path_comes_back_as_the_same_object(db, kind, value):
+    db(f"CREATE TYPE named AS (source regclass); ALTER TABLE t ADD source {kind} DEFAULT '{value}'")
+    before = stored(db, "public.t")
+    db("CREATE SCHEMA first; SET search_path = first, public")
+    keep(db)
+    assert db.run() == 4
+    db("CREATE TABLE first.t (); RESET search_path")
+    assert (undo(db), stored(db, "public.t")) == (4, before)
+
+
 def test_it_pauses_audits_and_is_safe_to_run_again(db):
     keep(db)
     db.configure(batch_size=3)
@@ -274,6 +287,16 @@ def test_kept_rows_are_erased_on_time(db, how):
     elif how == "shortened":
         db.configure(undo_for="0")
     wait_for(lambda: db.count("pgttl._trash") == 0)
+
+
+def test_kept_rows_are_not_erased_early(db):
+    keep(db)
+    assert db.run() == 4
+    db("UPDATE t SET expires_at = now()")
+    supervisor = db.supervise()
+    wait_for(lambda: db.count() == 0)
+    supervisor.asleep()
+    assert (db.run(), undo(db)) == (0, 5)
 
 
 def test_only_the_owner_sees_kept_rows_and_no_message_quotes_one(db):
