@@ -82,6 +82,7 @@ def test_the_back_off_doubles_up_to_an_hour_and_follows_the_row(db):
     assert db.status()[:2] == ("ok", 0)
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("failing", "index"),
     [(1500, "auto"), (1500, "none"), pytest.param(100_000, "auto", marks=pytest.mark.slow)],

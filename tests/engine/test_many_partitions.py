@@ -25,8 +25,8 @@ def crowded(db):
 def tables_locked(db, step):
     with db.conn.transaction():
         step()
-        return db.count("""pg_locks JOIN pg_class ON oid = relation
-            WHERE pid = pg_backend_pid() AND relispartition AND relkind = 'r'""")
+        return db.count("""pg_class WHERE relispartition AND relkind = 'r'
+            AND oid IN (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid())""")
 
 
 def test_a_wake_up_opens_only_the_partitions_near_the_present(crowded):
@@ -46,7 +46,7 @@ def test_a_wake_up_opens_only_the_partitions_near_the_present(crowded):
 
     measured = stepper.until_asleep("write", "{}", measure)
     assert db.ids() == [1]
-    assert max(locked for locked, _ in measured) <= 2
+    assert max(locked for locked, _ in measured) == 1
     assert sum(scanned for _, scanned in measured) < 30
 
 
@@ -79,7 +79,8 @@ def test_a_tree_by_tenant_and_then_by_time(db):
           FROM generate_series(-29, 29) n, generate_series(1, 3) tenant""")
     locked = Stepper(db).until_asleep(measure=lambda step: tables_locked(db, step))
     assert db.count() == db.count("t WHERE id > 0") == 87
-    assert max(locked) < 100
+    # Where the tree is cut depends on the OIDs. At worst one part has all 90 that are due.
+    assert max(locked) <= 90
 
 
 def test_a_statement_trigger_on_the_root_still_fires(crowded):
