@@ -180,9 +180,11 @@ BEGIN
     END IF;
     IF pass.settled > 0 THEN
         progress.last_work_at := pass.began;
-        -- What blocked a row may have gone in this pass, so that row's back-off does not grow.
+        -- What blocked a row may have gone in this pass, so that row's back-off does not grow. From
+        -- PostgreSQL 18 on, ON DELETE RESTRICT has a code of its own.
         UPDATE pgttl._own_failures AS f SET retry_at = soon
-        WHERE pass.failed > 0 AND f.policy_id = progress.policy_id AND f.sqlstate = '23503' AND f.retry_at > soon;
+        WHERE pass.failed > 0 AND f.policy_id = progress.policy_id AND f.sqlstate IN ('23503', '23001')
+          AND f.retry_at > soon;
         IF pass.failed > 0 AND progress.overflow_until > soon THEN
             progress.overflow_until := soon;
         END IF;

@@ -1,6 +1,7 @@
 """Distributed and reference tables, from the coordinator of a cluster with two workers."""
 
 import itertools
+import json
 from contextlib import ExitStack
 
 import pytest
@@ -213,3 +214,21 @@ def test_the_brake_and_a_hold_on_the_whole_table(db):
     db("SELECT pgttl.release_hold('h')")
     db("SELECT pgttl.approve('t')")
     assert db.run() == 1200
+
+
+@pytest.mark.parametrize("spread", SPREAD)
+def test_suggest_forecast_report_and_lookup_see_every_shard(db, spread):
+    db.table(due=30, later=5)
+    db(f"SELECT {SPREAD[spread]}")
+    assert 'deadline = "expires_at"' in cli("suggest", "--dsn", db.dsn).stdout
+    db.declare()
+    forecast = "SELECT due, estimate FROM pgttl.forecast('t', '100 years', '100 years')"
+    assert db.rows(forecast) == [(30, None), (5, None)]
+
+    def report():
+        (policy,) = json.loads(cli("report", "--json", "--dsn", db.dsn).stdout)["policies"]
+        return policy["verdict"], policy["due"]
+
+    assert report() == ("outstayed", 30)
+    assert (db.run(), report()) == (30, ("kept", 0))
+    assert db.column("""SELECT action FROM pgttl.lookup('t', '{"id": 7}')""") == ["delete"]

@@ -65,8 +65,9 @@ def test_exactly_the_rows_with_no_live_referrer_go(db, seed):
     assert db.status().failing_rows == len(stay - later - held)
 
 
-def test_a_family_never_passes_the_batch_size_and_progress_keeps_the_back_off_short(db):
-    threads(db, 1, 50)
+@pytest.mark.parametrize("rule", ["", "ON DELETE RESTRICT"])
+def test_a_family_never_passes_the_batch_size_and_progress_keeps_the_back_off_short(db, rule):
+    threads(db, 1, 50, rule)
     db.declare()
     db.configure(batch_size=20, retry_after="1 minute")
     assert db.run() == 20

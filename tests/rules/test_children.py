@@ -72,7 +72,8 @@ def test_a_table_that_is_not_listed_blocks_the_row_and_its_children_stay(db):
     assert db.run() == 1
     assert db.ids("lines") == [11, 12, 31, 32]
     assert db.column("SELECT t_id FROM tickets ORDER BY id") == [1, None, 3]
-    assert db.rows("SELECT key, sqlstate FROM pgttl.failures") == [({"id": 1}, "23503")]
+    restricted = "23001" if db.conn.info.server_version >= 180000 else "23503"
+    assert db.rows("SELECT key, sqlstate FROM pgttl.failures") == [({"id": 1}, restricted)]
 
 
 def test_a_key_that_a_later_migration_adds_blocks_until_the_policy_is_replaced(db):
