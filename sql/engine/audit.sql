@@ -40,19 +40,22 @@ CREATE OR REPLACE FUNCTION pgttl._end_batch(context pgttl._context, outcome pgtt
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     policy CONSTANT pgttl._policies := context.policy;
+    settled bigint;
+    keys json;
+    data json;
 BEGIN
     IF outcome.settled = 0 THEN
         RETURN;
     END IF;
+    -- In a statement of its own, so that its copies of wide values are freed before the events make theirs.
+    SELECT sum(c.settled), ('[' || string_agg(c.keys, ',') || ']')::json, ('[' || string_agg(c.data, ',') || ']')::json
+    INTO settled, keys, data FROM unnest(outcome.changes) AS c WHERE c.effect IS NULL;
     PERFORM set_config('pgttl.recording', 'on', true);
     INSERT INTO pgttl._own_batches
         (batch, policy_id, settled_at, duration, row_count, action, reason, key_columns, keys, data, relation, revision)
     OVERRIDING SYSTEM VALUE
-    SELECT context.number, policy.id, context.moment, clock_timestamp() - context.opened_at, sum(c.settled),
-           policy.action, why, outcome.key_columns,
-           ('[' || string_agg(c.keys, ',') || ']')::json, ('[' || string_agg(c.data, ',') || ']')::json,
-           (context.target).name, policy.revision
-    FROM unnest(outcome.changes) AS c WHERE c.effect IS NULL;
+    VALUES (context.number, policy.id, context.moment, clock_timestamp() - context.opened_at, settled, policy.action,
+            why, outcome.key_columns, keys, data, (context.target).name, policy.revision);
     IF policy.links IS NOT NULL THEN
         PERFORM pgttl._audit_other_changes(context, outcome.changes, why);
     END IF;
