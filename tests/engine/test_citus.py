@@ -64,7 +64,7 @@ def test_delete_with_its_audit_and_a_failing_row(db, spread):
     assert db.one("SELECT pgttl.next_deadline() = min(expires_at) FROM t")
     assert db.one("""SELECT pgttl.expire_now('t', '{"id": 3001}', 'why')""") == "settled"
     assert db.count("pgttl.explain('t')") == 3
-    assert set(db.findings()) <= {"no_driver", "unindexed_foreign_key"}
+    assert set(db.findings()) - {"no_driver"} == {"unindexed_foreign_key", "blocking_key"}
     assert cli("uninstall", "--force", "--dsn", db.dsn).returncode == 0
     assert db.column("SELECT indexname FROM pg_indexes WHERE tablename = 't'") == ["t_pkey"]
 
