@@ -42,7 +42,8 @@ BEGIN
         format(CASE label WHEN 'changes' THEN E'UPDATE %s SET %s\n WHERE %L::pg_catalog.text IS NULL'
                           ELSE E'DELETE FROM %s WHERE ARRAY[(%s\n) IS NULL] IS NULL' END, row_sql, written, token)));
     function_id := scratch::regprocedure;
-    reading.tree := (SELECT f.prosqlbody FROM pg_proc AS f WHERE f.oid = function_id);
+    -- A copy: a long value would else be a pointer to storage that goes with the rollback.
+    reading.tree := (SELECT f.prosqlbody::text || '' FROM pg_proc AS f WHERE f.oid = function_id);
     reading.rendered := substring(pgttl._deparse_function(function_id) FROM CASE label
         WHEN 'changes' THEN format(
             '^BEGIN ATOMIC\s+UPDATE (?:(?:"[^"]*")+(?:\.| | AS ))+SET (.*\S)\s+WHERE \(''%s''', token)

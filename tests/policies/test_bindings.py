@@ -123,6 +123,16 @@ def test_a_guard_that_reads_its_own_table_does_not_follow_the_name(held):
     assert held.status().state == "broken"
 
 
+def test_a_guard_that_is_too_long_for_one_row_of_the_catalog_is_bound(held):
+    # A read of the catalog's long values marks those that were rolled back as gone, as vacuum may.
+    held.superuser()("""CREATE FUNCTION sweep() RETURNS event_trigger SECURITY DEFINER
+        LANGUAGE plpgsql AS 'BEGIN PERFORM FROM pg_toast.pg_toast_1255; END';
+        CREATE EVENT TRIGGER sweep ON ddl_command_end EXECUTE FUNCTION sweep()""")
+    filler = " OR ".join(f"id::text = md5('{number}')" for number in range(200))
+    held.declare(unless=f"{filler} OR {GUARD}")
+    assert (held.run(), held.ids()) == (1, [1])
+
+
 def test_the_literal_now_goes_on_meaning_now(db):
     db.table(due=2, extra=", until timestamptz, day date, note text")
     db.declare(
