@@ -226,7 +226,7 @@ def test_status_and_doctor_judge_a_slice_and_name_the_policy(db):
     before = calls(db)
     assert db.status().overdue_by is None
     assert db.one("SELECT next_deadline = '2100-01-01' FROM pgttl.status")
-    assert db.findings()["costly_look"].policy == "t"
+    assert db.findings(timed=True)["costly_look"].policy == "t"
     assert calls(db) - before < 50
     supervisor.kill()
     db("INSERT INTO t VALUES (2, now())")
@@ -254,7 +254,7 @@ def test_status_does_not_repeat_a_look_that_took_the_driver_long(db):
     supervisor.asleep()
     before = calls(db)
     assert db.one("SELECT next_deadline = (SELECT expires_at FROM t) FROM pgttl.status")
-    assert "over half a second" in db.findings()["costly_look"].problem
+    assert "over half a second" in db.findings(timed=True)["costly_look"].problem
     assert calls(db) == before
 
 
@@ -290,7 +290,7 @@ def test_the_floor_goes_when_looks_are_cheap_again(held):
         return held.one("SELECT floor IS NULL FROM pgttl._progress")
 
     wait_for(has_gone)
-    assert "costly_look" not in held.findings()
+    assert "costly_look" not in held.findings(timed=True)
 
 
 def test_a_look_with_no_index_is_sliced_and_finds_the_earliest_row(db):

@@ -118,8 +118,10 @@ class Db:
         (row,) = self.records(query, policy)
         return row
 
-    def findings(self):
-        return {row.finding: row for row in self.records("SELECT * FROM pgttl.doctor()")}
+    def findings(self, timed=False):
+        """costly_look goes by the clock, so a busy machine can cause it in any test."""
+        rows = self.records("SELECT * FROM pgttl.doctor()")
+        return {row.finding: row for row in rows if timed or row.finding != "costly_look"}
 
     def trigger(self, when, body, table="t", name="test_trigger", each="FOR EACH ROW"):
         self(
