@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.db import FUTURE, PAST, refused
 from tests.support.indexes import built, fill_past_8_mb
-from tests.support.machine import need
 from tests.support.processes import cli
 from tests.support.waiting import wait_for
 
@@ -304,8 +303,8 @@ def test_rows_without_a_deadline_are_kept_and_counted(db):
 
 
 def test_a_case_insensitive_key(db):
-    need(db.has_extension("citext"), "citext")
-    db("CREATE EXTENSION citext; CREATE TABLE t (id citext PRIMARY KEY, expires_at timestamptz)")
+    db.create_extension("citext")
+    db("CREATE TABLE t (id citext PRIMARY KEY, expires_at timestamptz)")
     db(f"INSERT INTO t VALUES ('Abc', {PAST})")
     db.declare(only_when="id <> 'ZZZ'")
     assert db.one("""SELECT pgttl.expire_if_due('t', '{"id": "aBC"}')""") == "settled"

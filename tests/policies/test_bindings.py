@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.db import PAST, refused
 from tests.support.installing import restore
-from tests.support.machine import need
 
 GUARD = "EXISTS (SELECT FROM holds WHERE doc_id = id)"
 
@@ -148,8 +147,7 @@ def test_the_literal_now_goes_on_meaning_now(db):
 
 @pytest.fixture
 def caseless(db):
-    need(db.has_extension("citext"), "citext")
-    db("CREATE EXTENSION citext")
+    db.create_extension("citext")
     db.table(due=3, extra=", state citext, n bigint")
     db("UPDATE t SET state = (ARRAY['KEEP', 'other', NULL])[id]")
     return db

@@ -73,7 +73,8 @@ def test_with_no_key_the_rows_that_tie_with_a_kept_one_stay(db):
 
 
 def test_the_order_is_the_types_and_the_collations_own(db):
-    db("""CREATE EXTENSION citext; ALTER TABLE t ADD word citext; DELETE FROM t WHERE thread < 4;
+    db.create_extension("citext")
+    db("""ALTER TABLE t ADD word citext; DELETE FROM t WHERE thread < 4;
         UPDATE t SET word = (ARRAY['a', 'B', 'c', 'D'])[id - 40]""")
     db.declare(**RULE | {"order_by": "word"})
     db("SELECT pgttl.create_live_view('t', 'live')")

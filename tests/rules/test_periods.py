@@ -153,7 +153,8 @@ def test_more_tenants_than_one_statement_reads(db):
 
 
 def test_two_columns_one_of_them_an_extensions_type(db):
-    db("""CREATE EXTENSION citext; ALTER TABLE t ADD "A, b" citext DEFAULT 'x';
+    db.create_extension("citext")
+    db("""ALTER TABLE t ADD "A, b" citext DEFAULT 'x';
         ALTER TABLE tenants ADD name citext DEFAULT 'X'""")
     periods = "SELECT name, id, keep FROM tenants -- by name"
     db.declare(after="2 days", per='"A, b", tenant', periods=periods)

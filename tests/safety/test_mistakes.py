@@ -139,7 +139,7 @@ def test_old_rows_in_a_default_partition(db):
 
 
 def test_keys_that_block_or_are_cleared_and_large_objects(db):
-    db("CREATE EXTENSION lo")
+    db.create_extension("lo")
     db.table(extra=", body lo")
     db("""CREATE TABLE lines (id int PRIMARY KEY REFERENCES t);
         CREATE TABLE links (id int UNIQUE REFERENCES t ON DELETE SET NULL)""")

@@ -123,7 +123,8 @@ def plant(stranger):
     "action", [{}, {"action": "update", "changes": "mood = 'done', note = concat(mood)"}]
 )
 def test_an_overload_in_a_shared_schema_captures_nothing(db, tmp_path, action):
-    db("CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('open', 'done')")
+    db.create_extension("citext")
+    db("CREATE TYPE mood AS ENUM ('open', 'done')")
     db("CREATE TABLE t (id citext PRIMARY KEY, expires_at timestamptz, mood mood, note text)")
     db("CREATE TABLE child (id citext REFERENCES t (id)); CREATE TABLE holds (id citext)")
     db(

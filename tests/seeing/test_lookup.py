@@ -67,9 +67,7 @@ def test_every_type_of_key_finds_its_own_record_and_no_other(db, columns):
 )
 def test_a_key_is_read_as_its_column_would_read_it(db, kind, stored, typed, other):
     if kind == "citext":
-        if not db.has_extension("citext"):
-            pytest.skip("this build has no citext")
-        db("CREATE EXTENSION citext")
+        db.create_extension("citext")
     db(f"CREATE TABLE t (id {kind} PRIMARY KEY, expires_at timestamptz)")
     db(f"INSERT INTO t VALUES ('{stored}', {PAST})")
     db.declare()

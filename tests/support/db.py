@@ -9,6 +9,7 @@ import pytest
 from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
+from tests.support.machine import need
 from tests.support.processes import Process
 from tests.support.waiting import wait_for
 
@@ -149,6 +150,11 @@ class Db:
 
     def has_extension(self, name):
         return self.one("SELECT count(*) > 0 FROM pg_available_extensions WHERE name = %s", name)
+
+    def create_extension(self, name):
+        """The server that `make test` fetches has no contrib modules."""
+        need(self.has_extension(name), name)
+        self(f"CREATE EXTENSION {name}")
 
     def tool(self, name, *arguments):
         command = [self.server.bindir / name, *map(str, arguments)]
